@@ -17,12 +17,12 @@ from paddlemap.api import image_verification
 from paddlemap.api.options import VerifyOptions
 from paddlemap.core.errors import InvalidOptionError
 from paddlemap.core.readers.paddle.toolkit_config import read_config
+from paddlemap.imaging.agreement import measure_agreement
+from paddlemap.imaging.configuration import load_task_config
+from paddlemap.imaging.images import list_images
+from paddlemap.imaging.preprocessing import create_feed_loader, preprocess_image
+from paddlemap.imaging.results import decode_outputs
 from paddlemap.runtimes.loading import load_model
-from paddlemap.tasks.agreement import measure_agreement
-from paddlemap.tasks.configuration import load_task_config
-from paddlemap.tasks.images import list_images
-from paddlemap.tasks.preprocessing import create_feed_loader, preprocess_image
-from paddlemap.tasks.results import decode_outputs
 from paddlemap.tools.cli import main
 from paddlemap.verification.divergence import NO_DIVERGENCE_NOTE
 from paddlemap.verification.image_summary import ImageVerification

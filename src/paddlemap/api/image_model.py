@@ -33,13 +33,13 @@ def prepare_pipeline(pipeline: Pipeline, files: ModelFiles, program: Program, op
         config.check_task()
     pipeline.task_passes.clear()  # a pipeline lowers its model once for each variant that it measures
     if options.preprocess:
-        from paddlemap.core.passes.embedding.preprocessing import create_preprocessing_pass, get_required_opset
+        from paddlemap.core.passes.image_processing.preprocessing import create_preprocessing_pass, get_required_opset
 
         config = _specialize_input_shapes(pipeline, program, config, options)
         pipeline.task_passes.append(create_preprocessing_pass(config))
         _require_opset(pipeline, get_required_opset(config), "--preprocess")
     if options.postprocess:
-        from paddlemap.core.passes.embedding.postprocessing import REQUIRED_OPSET, create_postprocessing_pass
+        from paddlemap.core.passes.image_processing.postprocessing import REQUIRED_OPSET, create_postprocessing_pass
 
         pipeline.task_passes.append(create_postprocessing_pass(config))
         _require_opset(pipeline, REQUIRED_OPSET, "--postprocess")
@@ -48,8 +48,8 @@ def prepare_pipeline(pipeline: Pipeline, files: ModelFiles, program: Program, op
 
 def list_task_passes(options: ExportOptions) -> dict[str, str]:
     """Return the description of each pass that `prepare_pipeline` adds, by name."""
-    from paddlemap.core.passes.embedding.postprocessing import create_postprocessing_pass
-    from paddlemap.core.passes.embedding.preprocessing import create_preprocessing_pass
+    from paddlemap.core.passes.image_processing.postprocessing import create_postprocessing_pass
+    from paddlemap.core.passes.image_processing.preprocessing import create_preprocessing_pass
 
     factories = [create_preprocessing_pass] * options.preprocess + [create_postprocessing_pass] * options.postprocess
     passes = [create_pass(TaskConfig(CLASSIFICATION)) for create_pass in factories]

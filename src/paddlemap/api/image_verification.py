@@ -9,7 +9,7 @@ from paddlemap.api.options import VerifyOptions
 from paddlemap.core.files.small_files import write_file
 from paddlemap.core.image_tasks.config import TaskConfig, read_metadata
 from paddlemap.core.readers.paddle.locate import ModelFiles
-from paddlemap.tasks.configuration import load_task_config, read_file_metadata
+from paddlemap.imaging.configuration import load_task_config, read_file_metadata
 from paddlemap.verification.image_comparison import ImageJob, compare_on_images
 from paddlemap.verification.onnx_runner import OnnxRunner
 from paddlemap.verification.report_page import create_page

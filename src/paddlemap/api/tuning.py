@@ -19,6 +19,7 @@ from paddlemap.core.passes.precision.float16 import format_layer_key
 from paddlemap.core.passes.precision.int8_weights import count_multiplications
 from paddlemap.core.passes.precision.quantization import list_values
 from paddlemap.core.tensors.dtypes import FLOAT32, Array
+from paddlemap.imaging.agreement import METRIC_NAMES
 from paddlemap.measurement.calibration import calibrate_graph
 from paddlemap.measurement.reference import Reference
 from paddlemap.measurement.samples import Samples
@@ -26,7 +27,6 @@ from paddlemap.measurement.sensitivity import select_layers
 from paddlemap.measurement.tuning import DEFAULT_TIMEOUT_SECONDS, Run, TuningResult, tune_choices
 from paddlemap.runtimes.loading import Model, load_model
 from paddlemap.runtimes.onnx_runtime import create_session
-from paddlemap.tasks.agreement import METRIC_NAMES
 from paddlemap.verification import float16_rounding
 from paddlemap.verification.comparison import Tolerance
 from paddlemap.verification.verifier import FLOAT16_TOLERANCE

@@ -12,12 +12,12 @@ from paddlemap.core.errors import PaddlemapError
 from paddlemap.core.onnx_ir.graph import Graph
 from paddlemap.core.writer import model_writer
 from paddlemap.core.writer.serializer import ModelProtoBuilder
+from paddlemap.imaging.agreement import METRIC_NAMES, measure_agreement
+from paddlemap.imaging.configuration import load_task_config
 from paddlemap.measurement import samples
 from paddlemap.measurement.samples import Feed, Samples
 from paddlemap.runtimes.loading import RUNTIMES, Model, load_model, read_signature
 from paddlemap.runtimes.onnx_runtime import create_session
-from paddlemap.tasks.agreement import METRIC_NAMES, measure_agreement
-from paddlemap.tasks.configuration import load_task_config
 from paddlemap.verification.inputs import load_arrays
 
 type GraphFactory = Callable[[], tuple[Graph, dict[str, str]]]  # gives a new graph before any pass, and its metadata
@@ -74,8 +74,8 @@ class Variants:
             if options.images or options.config:
                 raise
         if options.images and config:
-            from paddlemap.tasks.images import list_images
-            from paddlemap.tasks.preprocessing import create_feed_loader
+            from paddlemap.imaging.images import list_images
+            from paddlemap.imaging.preprocessing import create_feed_loader
 
             load_feed = create_feed_loader(self.float_path, config)
             loaders += [partial(load_feed, path) for path in list_images(options.images)]

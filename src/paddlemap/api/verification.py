@@ -24,7 +24,7 @@ from paddlemap.core.readers.onnx.partitions import open_as_one_model
 from paddlemap.core.readers.paddle.locate import ModelFiles, locate_model
 from paddlemap.core.writer import model_writer
 from paddlemap.core.writer.serializer import ModelProtoBuilder
-from paddlemap.tasks.configuration import read_file_metadata
+from paddlemap.imaging.configuration import read_file_metadata
 from paddlemap.verification.paddle_process import PaddleProcess
 from paddlemap.verification.verifier import Verification, verify_file
 

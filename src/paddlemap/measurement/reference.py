@@ -11,9 +11,9 @@ import numpy as np
 from paddlemap.core.errors import PaddlemapError
 from paddlemap.core.files.paths import PathLike
 from paddlemap.core.tensors.dtypes import Array
+from paddlemap.imaging.agreement import Agreement
 from paddlemap.measurement.samples import Samples
 from paddlemap.runtimes.loading import Model
-from paddlemap.tasks.agreement import Agreement
 
 _MAX_LOGIT_COUNT = 64  # a wider output that does not sum to 1 may be an embedding, whose ArgMax means nothing
 

@@ -10,7 +10,7 @@ import numpy as np
 from paddlemap.core.errors import PaddlemapError, suggest_closest_name
 from paddlemap.core.onnx_format.graph_protos import Tensor
 from paddlemap.core.tensors.dtypes import Array
-from paddlemap.tasks.agreement import Agreement
+from paddlemap.imaging.agreement import Agreement
 
 type Feed = dict[str, Array]
 type Metric = Callable[[Sequence[Array], Sequence[Array]], Agreement]

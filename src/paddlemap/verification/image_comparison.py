@@ -15,11 +15,11 @@ from paddlemap.core.image_tasks.config import TaskConfig
 from paddlemap.core.onnx_format.graph_protos import Tensor
 from paddlemap.core.readers.paddle.locate import ModelFiles
 from paddlemap.core.readers.paddle.reader import read_program
+from paddlemap.imaging.agreement import METRIC_NAMES, Agreement, compare_results
+from paddlemap.imaging.images import UnreadableImageError, import_image_library, list_images, load_image
+from paddlemap.imaging.preprocessing import Feed, Preprocessor, create_preprocessor
+from paddlemap.imaging.results import Result, decode_outputs, describe_result
 from paddlemap.runtimes.loading import describe_runtime, load_model
-from paddlemap.tasks.agreement import METRIC_NAMES, Agreement, compare_results
-from paddlemap.tasks.images import UnreadableImageError, import_image_library, list_images, load_image
-from paddlemap.tasks.preprocessing import Feed, Preprocessor, create_preprocessor
-from paddlemap.tasks.results import Result, decode_outputs, describe_result
 from paddlemap.verification import report_page
 from paddlemap.verification.environment import call_in_verifier, is_importable
 from paddlemap.verification.image_summary import ImageResult, ImageVerification

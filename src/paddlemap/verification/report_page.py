@@ -11,9 +11,9 @@ import numpy as np
 from paddlemap.core.errors import escape_control_characters
 from paddlemap.core.image_tasks.config import CLASSIFICATION, DETECTION, TaskConfig
 from paddlemap.core.tensors.dtypes import Array
-from paddlemap.tasks.agreement import match_boxes, resize_mask
-from paddlemap.tasks.images import import_image_library
-from paddlemap.tasks.results import Boxes, Labels, Mask, Result
+from paddlemap.imaging.agreement import match_boxes, resize_mask
+from paddlemap.imaging.images import import_image_library
+from paddlemap.imaging.results import Boxes, Labels, Mask, Result
 from paddlemap.verification.image_summary import ImageResult, format_score_error
 
 _MAX_SIDE = 640  # of a thumbnail

@@ -10,8 +10,8 @@ import numpy as np
 from paddlemap.core.image_tasks import config as tasks
 from paddlemap.core.image_tasks.config import TaskConfig
 from paddlemap.core.tensors.dtypes import Array
-from paddlemap.tasks.images import import_image_library
-from paddlemap.tasks.results import Boxes, Labels, Mask, Result, decode_outputs
+from paddlemap.imaging.images import import_image_library
+from paddlemap.imaging.results import Boxes, Labels, Mask, Result, decode_outputs
 
 MIN_IOU = 0.75
 METRIC_NAMES = {

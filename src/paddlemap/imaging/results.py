@@ -11,7 +11,7 @@ from paddlemap.core.errors import PaddlemapError
 from paddlemap.core.image_tasks import config as tasks
 from paddlemap.core.image_tasks.config import TaskConfig
 from paddlemap.core.tensors.dtypes import Array
-from paddlemap.tasks.images import import_image_library
+from paddlemap.imaging.images import import_image_library
 
 SCORE_MARGIN = 0.05  # a box this far below the threshold can still match one above it
 _MAX_BOXES = 1000  # PaddleOCR's max_candidates

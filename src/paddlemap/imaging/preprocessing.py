@@ -13,9 +13,9 @@ from paddlemap.core.image_tasks.steps import INTERPOLATIONS, CenterCrop, Normali
 from paddlemap.core.onnx_format.graph_protos import Tensor
 from paddlemap.core.onnx_format.provenance import Provenance
 from paddlemap.core.tensors.dtypes import Array
+from paddlemap.imaging.configuration import read_file_metadata
+from paddlemap.imaging.images import create_image_error, import_image_library, load_image
 from paddlemap.runtimes.loading import read_signature
-from paddlemap.tasks.configuration import read_file_metadata
-from paddlemap.tasks.images import create_image_error, import_image_library, load_image
 
 type Feed = dict[str, Array]
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from paddlemap.core.image_tasks.config import TaskConfig
-from paddlemap.tasks.agreement import measure_agreement
+from paddlemap.imaging.agreement import measure_agreement
 
 BOX = [0, 0, 10, 10]
 
