@@ -46,13 +46,13 @@ def _list_old_files(manifest_path: Path, stem: str, sources: Sequence[Path], new
         check_output(path := manifest_path.with_name(name), sources)
         if os.path.exists(path) and not path.is_file():
             raise create_write_error(path, "it is not a regular file. Choose another output path.")
-    names = {name for name in new_names if name.endswith(".onnx")}
+    names = set[str]()
     if manifest_path.exists():
         try:
             old_partitions = read_manifest(manifest_path).partitions
         except PaddlemapError as error:
             raise PaddlemapError(f"{error} Choose another output path, or delete it first.") from None
-        names |= {entry.file for entry in old_partitions if re.fullmatch(rf"{re.escape(stem)}\.\d+\.onnx", entry.file)}
+        names = {entry.file for entry in old_partitions if re.fullmatch(rf"{re.escape(stem)}\.\d+\.onnx", entry.file)}
     old_names = [manifest_path.name]
     for path in map(manifest_path.with_name, sorted(names)):
         if path.is_file():
@@ -61,5 +61,6 @@ def _list_old_files(manifest_path: Path, stem: str, sources: Sequence[Path], new
     for name in {*old_names, *new_names}:
         check_output(path := manifest_path.with_name(name), sources)
         if name not in old_names and path.exists():
-            raise create_write_error(path, "it belongs to another model. Choose another output path.")
+            problem = f"it exists, and no earlier {manifest_path.name} lists it."
+            raise create_write_error(path, f"{problem} Choose another output path, or delete it first.")
     return old_names

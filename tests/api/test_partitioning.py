@@ -145,6 +145,18 @@ def test_unrelated_file_is_not_replaced(tmp_path, name):
     assert read_files(tmp_path) == old_files
 
 
+@pytest.mark.parametrize("has_manifest", [False, True])
+def test_model_that_no_manifest_lists_is_not_replaced(tmp_path, has_manifest):
+    source, path = save_onnx(tmp_path / "in.onnx", NONZERO), tmp_path / "model_v1.onnx"
+    if has_manifest:
+        paddlemap.optimize(source, path, partition=True)
+    save_onnx(tmp_path / "model_v1.1.onnx", TOP_INDICES)
+    old_files = read_files(tmp_path)
+    with pytest.raises(paddlemap.PaddlemapError, match=r"model_v1\.1\.onnx.*no earlier model_v1\.partitions\.json"):
+        paddlemap.optimize(source, path, target="rknn", partition=True)
+    assert read_files(tmp_path) == old_files
+
+
 def test_input_is_not_replaced(tmp_path):
     with pytest.raises(paddlemap.PaddlemapError, match="it is the input"):
         paddlemap.optimize(save_onnx(tmp_path / "m.0.onnx", NONZERO), tmp_path / "m.onnx", partition=True)

@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -75,3 +76,24 @@ def test_verifier_is_reused_only_if_requirements_match(verifier, directory):
 def test_install_verifier_reports_missing_interpreter(directory, tmp_path, capsys):
     assert main(["install-verifier", "--python", str(tmp_path / "absent" / "python")]) == 1
     assert "Install Python 3.13" in capsys.readouterr().err and environment.find_verifier() is None
+
+
+@pytest.mark.parametrize("error", [PaddlemapError("offline"), KeyboardInterrupt(), None])
+def test_reinstall_replaces_verifier_only_on_success(verifier, directory, monkeypatch, error):
+    def build_verifier(staging_directory, base_python):
+        assert environment.find_verifier()
+        staging_directory.mkdir()
+        (staging_directory / "marker").touch()
+        if error:
+            raise error
+
+    monkeypatch.setattr(environment, "_build_verifier", build_verifier)
+    with pytest.raises(type(error)) if error else nullcontext():
+        environment.install_verifier(reinstall=True)
+    assert (directory / "marker").exists() == (error is None) == (environment.find_verifier() is None)
+    assert [path for path in directory.parent.iterdir() if path.is_dir()] == [directory]
+
+
+def test_install_verifier_restores_backup_after_crash(verifier, directory):
+    directory.rename(directory.with_suffix(".old"))
+    assert environment.install_verifier() == environment.find_verifier() and not verifier.exists()

@@ -7,9 +7,11 @@ import importlib.metadata
 import importlib.util
 import os
 import pickle
+import shutil
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -56,11 +58,36 @@ def install_verifier(python: str | None = None, reinstall: bool = False) -> Path
     try:
         directory.parent.mkdir(parents=True, exist_ok=True)
         with lock_file(directory.with_suffix(".lock")):
+            _restore_backup(directory)
             if reinstall or python or not find_verifier():
-                _build_verifier(directory, python or (sys.executable if sys.version_info < (3, 14) else PADDLE_PYTHON))
+                base_python = python or (sys.executable if sys.version_info < (3, 14) else PADDLE_PYTHON)
+                with _replace_directory(directory) as staging_directory:
+                    _build_verifier(staging_directory, base_python)
     except OSError as error:
         raise PaddlemapError(f"Cannot install the verifier in {directory}: {error}") from None
     return _get_interpreter(directory)
+
+
+@contextmanager
+def _replace_directory(directory: Path) -> Iterator[Path]:
+    """Yield a staging path, which replaces `directory` only if the body succeeds."""
+    staging_directory = directory.with_suffix(".new")
+    try:
+        yield staging_directory
+        if directory.exists():
+            directory.rename(directory.with_suffix(".old"))
+        staging_directory.rename(directory)
+    finally:
+        _restore_backup(directory)
+        shutil.rmtree(staging_directory, ignore_errors=True)
+
+
+def _restore_backup(directory: Path) -> None:
+    """Roll back a replacement that was interrupted between its two renames, or remove a completed one's backup."""
+    backup_directory = directory.with_suffix(".old")
+    if backup_directory.exists() and not directory.exists():
+        backup_directory.rename(directory)
+    shutil.rmtree(backup_directory, ignore_errors=True)
 
 
 def _build_verifier(directory: Path, base_python: str) -> None:
@@ -75,9 +102,10 @@ def _build_verifier(directory: Path, base_python: str) -> None:
         if subprocess.run(command, cwd=directory.parent, env=environment, stdin=subprocess.DEVNULL).returncode:
             raise PaddlemapError(error_message)
 
+    venv_flags = ["--quiet", "--clear", "--relocatable", "--no-project"]
     run_step(
         f"uv cannot find or download Python {base_python}. Install Python {PADDLE_PYTHON}, or name it with --python.",
-        [uv, "venv", "--quiet", "--clear", "--no-project", "--python", _resolve_command(base_python), directory],
+        [uv, "venv", *venv_flags, "--python", _resolve_command(base_python), directory],
     )
     run_step(
         f"uv cannot install Paddle and ONNX Runtime, which need Python 3.12 or {PADDLE_PYTHON}. "
