@@ -149,7 +149,7 @@ def test_unrelated_file_is_not_replaced(tmp_path, name):
 def test_model_that_no_manifest_lists_is_not_replaced(tmp_path, has_manifest):
     source, path = save_onnx(tmp_path / "in.onnx", NONZERO), tmp_path / "model_v1.onnx"
     if has_manifest:
-        paddlemap.optimize(source, path, partition=True)
+        paddlemap.optimize(save_onnx(tmp_path / "old.onnx", "y = Relu(x)"), path, partition=True)
     save_onnx(tmp_path / "model_v1.1.onnx", TOP_INDICES)
     old_files = read_files(tmp_path)
     with pytest.raises(paddlemap.PaddlemapError, match=r"model_v1\.1\.onnx.*no earlier model_v1\.partitions\.json"):
