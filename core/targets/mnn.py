@@ -43,13 +43,6 @@ def expand_compared_floats(rewriter: Rewriter, node: Node) -> Value | None:
     return g.emit(node.op, [g.Expand(a, g.Shape(b)), g.Expand(b, g.Shape(a))])[0]
 
 
-@rewrite_rule("Abs")
-def propagate_nan_through_abs(rewriter: Rewriter, node: Node) -> Value | None:
-    """Abs(x)  =>  Where(x > 0, x, 0 - x), since MNN's Abs gives 0 for NaN"""
-    x = node.get_input(0)
-    return rewriter.g.Where(x > 0, x, 0 - x) if dtypes.is_float(x.dtype) else None
-
-
 @rewrite_rule("PRelu")
 def decompose_prelu(rewriter: Rewriter, node: Node) -> Value | None:
     """PRelu(x, slope)  =>  Where(x > 0, x, x * slope), unless the slope varies along axis 1 only, as MNN assumes"""
@@ -135,7 +128,7 @@ register_target(
                 replace_dynamic_unsqueeze,
                 expand_matmul_batches,
             ),
-            (compare_floats_by_order, propagate_nan_through_abs),
+            compare_floats_by_order,
             kernel_faults.replace_less_with_greater,
             (expand_compared_floats, kernel_faults.expand_where_operands),
         ],

@@ -21,8 +21,7 @@ from paddlemap.core.targets.conditions import (
 )
 from paddlemap.core.targets.narrow_dtypes import list_32_bit_constraints
 from paddlemap.core.targets.openvino.loop_shapes import make_loop_carried_shapes_dynamic
-from paddlemap.core.targets.openvino.nan import propagate_nan_through_extremum, replace_greater_with_less
-from paddlemap.core.targets.openvino.rounding import hide_sensitive_constants, restore_integer_quotients
+from paddlemap.core.targets.openvino.rounding import restore_integer_quotients
 from paddlemap.core.targets.openvino.shape_hints import make_expand_rank_static, make_roi_width_static
 from paddlemap.core.targets.target import (
     CUSTOM,
@@ -59,9 +58,7 @@ register_target(
             make_loop_carried_shapes_dynamic,
             make_expand_rank_static,
             make_roi_width_static,
-            hide_sensitive_constants,
             restore_integer_quotients,
-            (replace_greater_with_less, propagate_nan_through_extremum),
         ],
         final_passes=[write_default_attributes],
         constraints=[

@@ -22,14 +22,6 @@ RUNTIME_CASES = {
     "avoid_softplus_overflow": ("opencv", "y = Softplus(x)", {"x": FINITE_FLOATS}, {}),
     "refine_small_tanh": ("mnn", "y = Tanh(x)", {"x": random_floats(8) * np.float32(1e-7)}, {}),
     "replace_less_with_greater": ("mnn", "y = Less(x, b)", _SHIFTED_SPECIAL_FLOATS, {}),
-    "replace_greater_with_less": ("openvino", "y = Greater(x, b)", _SHIFTED_SPECIAL_FLOATS, {}),
-    "propagate_nan_through_extremum": ("openvino", "y = Max(x, b)", _SHIFTED_SPECIAL_FLOATS, {}),
-    "hide_sensitive_constants": (
-        "openvino",
-        "s = Sub(x, ten) d = Mul(s, hundredth) m = Mul(d, ten) y = Floor(m)",
-        {"x": np.arange(256, dtype=np.float32)},
-        {"ten": np.float32(10), "hundredth": np.float32(0.01)},
-    ),
     "restore_integer_quotients": (
         "openvino",
         "d = Div(a, b) y = Floor(d)",
@@ -84,7 +76,6 @@ RUNTIME_CASES = {
     "cast_to_bool_by_comparison": ("mnn", "y = Cast <to = 9> (x)", {"x": SPECIAL_FLOATS}, {}),
     "compare_floats_by_order": ("mnn", "y = Equal(x, b)", {"x": SPECIAL_FLOATS, "b": -SPECIAL_FLOATS}, {}),
     "expand_compared_floats": ("mnn", "y = Greater(a, b)", {"a": random_floats(3, 1), "b": random_floats(9)}, {}),
-    "propagate_nan_through_abs": ("mnn", "y = Abs(x)", {"x": SPECIAL_FLOATS}, {}),
     "avoid_winograd_convolution": (
         "mnn",
         "y = Conv <pads = [1, 1, 1, 1]> (x, w)",
