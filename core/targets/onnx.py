@@ -4,6 +4,7 @@ from paddlemap.core.builder.builder import Builder
 from paddlemap.core.onnx_ir.graph import Graph
 from paddlemap.core.passes.infrastructure.base import graph_pass
 from paddlemap.core.passes.infrastructure.rewriter import apply_rules
+from paddlemap.core.passes.legalization.float_weights import prevent_runtime_weight_quantization
 from paddlemap.core.passes.legalization.kernel_faults import (
     expand_where_operands,
     flatten_batched_weight,
@@ -13,6 +14,7 @@ from paddlemap.core.passes.legalization.kernel_faults import (
 from paddlemap.core.passes.legalization.quantized_weights import avoid_int8_matmul_saturation
 from paddlemap.core.passes.legalization.runtime_folding import prevent_runtime_conv_folding
 from paddlemap.core.passes.legalization.sequence_lengths import mask_padded_steps
+from paddlemap.core.passes.legalization.sigmoid_tails import preserve_sigmoid_tails
 from paddlemap.core.targets.target import Target, register_target
 
 
@@ -35,5 +37,14 @@ def select_portable_forms(graph: Graph, g: Builder) -> bool:
 
 
 register_target(
-    Target("onnx", legalizations=[avoid_int8_matmul_saturation, select_portable_forms, prevent_runtime_conv_folding])
+    Target(
+        "onnx",
+        legalizations=[
+            avoid_int8_matmul_saturation,
+            select_portable_forms,
+            prevent_runtime_conv_folding,
+            prevent_runtime_weight_quantization,
+            preserve_sigmoid_tails,
+        ],
+    )
 )

@@ -5,8 +5,10 @@ from __future__ import annotations
 from paddlemap.core.ops.schemas import NEWEST_RUNTIME_OPSET, OLDEST_OPSET
 from paddlemap.core.passes.general import affine, layout, upsampling
 from paddlemap.core.passes.infrastructure.manager import TuningCandidates
+from paddlemap.core.passes.legalization.float_weights import prevent_runtime_weight_quantization
 from paddlemap.core.passes.legalization.quantized_weights import avoid_int8_matmul_saturation
 from paddlemap.core.passes.legalization.runtime_folding import prevent_runtime_conv_folding
+from paddlemap.core.passes.legalization.sigmoid_tails import preserve_sigmoid_tails
 from paddlemap.core.targets.onnxruntime import attention, blocked_layout, softmax, spatial, winograd
 from paddlemap.core.targets.target import Target, register_target
 
@@ -44,6 +46,11 @@ register_target(
                 spatial.gather_pixels_channels_last,
             ),
         ],
-        legalizations=[avoid_int8_matmul_saturation, prevent_runtime_conv_folding],
+        legalizations=[
+            avoid_int8_matmul_saturation,
+            prevent_runtime_conv_folding,
+            prevent_runtime_weight_quantization,
+            preserve_sigmoid_tails,
+        ],
     )
 )

@@ -140,6 +140,7 @@ CASES = {
         lambda x: apply_conv(apply_linear(x).transpose([0, 2, 1]).reshape([2, 8, 1, 5])), (TOKENS,)
     ),
     "prevent_runtime_conv_folding": Case(lambda x: paddle.floor(F.conv2d(x, paddle.ones([1, 4, 1, 1])) * 7)),
+    "preserve_sigmoid_tails": Case(lambda x: F.sigmoid(x).log()),
     "align_channels": make_onnxruntime_case(lambda x: apply_conv(F.relu(apply_conv(x, 10)))),
     "convert_affine_to_batch_norm": make_onnxruntime_case(lambda x: F.relu(apply_conv(x)) * 2 + 1),
     "convert_to_float16": Case(apply_conv, options={"fp16": True}, tolerance=1e-2),
@@ -178,6 +179,7 @@ ONNX_CASES = {
     ),
 }
 TESTED_ELSEWHERE = {
+    "prevent_runtime_weight_quantization",  # with the quantization mappers
     "avoid_int8_matmul_saturation",  # with the quantization mappers
     "make_expand_rank_static",  # with the OpenVINO target
 }

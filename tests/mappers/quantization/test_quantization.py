@@ -100,6 +100,26 @@ def test_quantized_conv_stores_8_bit_weight():
     assert (2, 3, 3, 3) in get_8_bit_weight_shapes(model)
 
 
+@pytest.mark.parametrize(
+    "apply_weight",
+    [
+        lambda x, w: paddle.nn.functional.conv2d(x, w),
+        lambda x, w: paddle.nn.functional.conv2d_transpose(x.transpose([0, 1, 3, 2]), w),
+        lambda x, w: x.reshape([-1, 3]) @ w.reshape([3, 27]) + w.flatten()[:27],
+    ],
+)
+def test_float_weight_between_quantized_activations_is_not_quantized(apply_weight):
+    weight = random_floats(3, 3, 3, 3) / 4
+    weight[0, 0, 0, 0] = 30  # an 8-bit weight would lose the others
+    check(
+        lambda x: quantize_and_dequantize(
+            apply_weight(quantize_and_dequantize(x, [1.9]), create_weight(weight)), [2.3]
+        ),
+        X,
+        dynamic=False,
+    )
+
+
 def test_dequantize_after_conv_moves_to_operands():
     model = check(convolve_then_dequantize, X, dynamic=False)
     assert model.graph.node[-1].op_type == "Conv"
