@@ -3,7 +3,7 @@
 from paddlemap import Builder, Int, Mapper, Value, Values, register
 from paddlemap.core.tensors import dtypes
 from paddlemap.mappers.common.indices import require_length, shift_along_axis
-from paddlemap.mappers.common.lod import Lod, Sequences
+from paddlemap.mappers.common.lod import Batch, Lod, Sequences
 from paddlemap.mappers.common.windows import emit_int_max
 from paddlemap.mappers.tensor.padding import pad_axes
 
@@ -83,9 +83,12 @@ class CrfDecoding(Mapper):
             boundary_scores = transition[0], transition[1]
             return _decode_viterbi(g, scores, transition[2:], lengths, g.size(scores, 1), boundary_scores)[1]
 
+        def decode_batch(batch: Batch) -> Value:
+            return g.swap_axes(decode_path(batch.pad(emission), batch.lengths), 0, 1)
+
         if length is None:
             sequences = Sequences.from_lod(g, emission, emission_lod)
-            path = sequences.unpad(decode_path(sequences.pad(emission), sequences.lengths))[:, None]
+            path = sequences.map_batches(decode_batch, [], dtypes.INT64, sequences.row_coordinates[1])[:, None]
             return path if label is None else g.cast(g.Equal(path, g.reshape(label, g.sizes(path))), dtypes.INT64)
         length, steps = g.flatten(length), g.size(emission, 1)
         path = decode_path(emission, length)

@@ -11,14 +11,15 @@ class AddPositionEncoding(Mapper):
     """Sines go to the first half of the features and cosines to the second."""
 
     def opset7(self, g: Builder, x: Value, x_lod: Lod, *, alpha: float, beta: float) -> Value:
-        if x.rank == 2:
-            sequences = Sequences.from_lod(g, x, x_lod)
-            return sequences.unpad(self.opset7(g, sequences.pad(x), None, alpha=alpha, beta=beta))
-        if x.rank != 3 or x.known_size(2) % 2:
+        if x.rank not in (2, 3) or x.known_size(x.rank - 1) % 2:
             raise Unsupported(f"{x} is not [batch, time, feature] with an even number of features")
-        half_size = x.known_size(2) // 2
+        half_size = x.known_size(x.rank - 1) // 2
         exponents = g.arange(half_size, FLOAT64) / (half_size - 1) if half_size > 1 else g.const([1], FLOAT64)
-        angles = g.arange(g.size(x, 1), FLOAT64)[:, None] * g.Pow(g.const(1e-4, FLOAT64), exponents)
+        if x.rank == 2:
+            steps = g.cast(Sequences.from_lod(g, x, x_lod).row_coordinates[1], FLOAT64)
+        else:
+            steps = g.arange(g.size(x, 1), FLOAT64)
+        angles = steps[:, None] * g.Pow(g.const(1e-4, FLOAT64), exponents)
         return x * alpha + g.cast(g.concat([g.Sin(angles), g.Cos(angles)], 1), x.dtype) * beta
 
 

@@ -139,9 +139,11 @@ class RowConvolution(Mapper):
     def opset7(self, g: Builder, x: Value, x_lod: list[Value] | None, filter: Value) -> Value:
         if x.rank != 3:
             from paddlemap.mappers.common.lod import Sequences
+            from paddlemap.mappers.sequences.operators import gather_context
 
-            sequences = Sequences.from_lod(g, x, x_lod)
-            return sequences.unpad(self.opset7(g, sequences.pad(x, 0), None, filter))
+            padding = g.full([1, g.size(x, 1)], 0, x.dtype)
+            context = gather_context(Sequences.from_lod(g, x, x_lod), x, 0, filter.known_size(0), padding)
+            return g.ReduceSum(context * filter, [1], keepdims=False)
         steps, weights = filter.known_size(0), g.swap_axes(filter, 0, 1)[:, None]
         y = g.Conv(g.swap_axes(x, 1, 2), weights, kernel_shape=[steps], pads=[0, steps - 1], group=filter.known_size(1))
         return g.swap_axes(y, 1, 2)

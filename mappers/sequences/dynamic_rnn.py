@@ -11,7 +11,9 @@ from paddlemap.mappers.detection.selection import select_top, sort_ascending
 
 def _count_batch_sizes(g: Builder, rank_table: Value) -> Value:
     """Return the number of sequences that have each step."""
-    return g.ReduceSum(g.cast(Sequences.from_lengths(g, rank_table[1]).mask, INT64), [0], keepdims=False)
+    # With the ascending lengths as offsets, the sequence index of row `i` counts the lengths of at most `i`.
+    intervals = Sequences(g, g.concat([g.const([0]), rank_table[1][::-1]], 0))
+    return intervals.count - intervals.row_coordinates[0]
 
 
 @register("lod_rank_table")

@@ -1,6 +1,7 @@
 """The `sequence_*` operators, and those that create a LoD."""
 
 import math
+from collections.abc import Callable
 
 from paddlemap import Builder, Mapper, Unsupported, Value, Values, register
 from paddlemap.core.tensors.dtypes import INT32, INT64
@@ -12,7 +13,7 @@ from paddlemap.mappers.common.indices import (
     require_positive,
     scatter_nd,
 )
-from paddlemap.mappers.common.lod import Lod, Sequences, require_lod
+from paddlemap.mappers.common.lod import Batch, Lod, Sequences, require_lod, validate_lod, validate_offsets
 from paddlemap.mappers.common.operands import lookup_option
 from paddlemap.mappers.tensor.padding import pad_axes
 
@@ -23,8 +24,8 @@ _MAX_WINDOW = 1 << 16
 class LodToLengths(Mapper):
     """The reader inserts this and `lengths_to_lod` around the operators that count boxes by image."""
 
-    def opset11(self, g: Builder, x: Value) -> Value:
-        return g.cast(Sequences(g, x).lengths, INT32)
+    def opset11(self, g: Builder, x: Value, x_lod: Lod) -> Value:
+        return g.cast(Sequences.from_lod(g, x, x_lod, is_nesting_allowed=True).lengths, INT32)
 
 
 @register("lengths_to_lod")
@@ -42,7 +43,9 @@ class LodReset(Mapper):
     def opset11(self, g: Builder, x: Value, y: Value | None, y_lod: Lod, *, target_lod: list[int]) -> Values:
         if y_lod:
             return (x,)
-        return x, [g.const(target_lod, INT64) if y is None else g.cast(g.flatten(y), INT64)]
+        if y is None:
+            return x, [validate_offsets(g, g.const(target_lod, INT64), x)]
+        return x, [validate_offsets(g, g.cast(g.flatten(y), INT64), x)]
 
 
 @register("im2sequence")
@@ -86,14 +89,20 @@ class SequencePool(Mapper):
         sequences = Sequences.from_lod(g, x, x_lod, is_nesting_allowed=True)
         lengths = sequences.align_lengths(x.rank)
 
+        def reduce_rows(reduce: Callable[..., Value], identity: float) -> Value:
+            def reduce_batch(batch: Batch) -> Value:
+                return reduce(batch.pad(x, identity), [1], keepdims=False)[None]
+
+            return sequences.map_batches(reduce_batch, g.sizes(x)[1:], x.dtype, None)
+
         def sum_rows() -> Value:
-            return g.ReduceSum(sequences.pad(x, 0), [1], keepdims=False)
+            return reduce_rows(g.ReduceSum, 0)
 
         poolings = {
             "AVERAGE": lambda: sum_rows() / g.cast(lengths, x.dtype),
             "FIRST": lambda: sequences.gather_steps(x, sequences.starts),
             "LAST": lambda: sequences.gather_steps(x, sequences.starts + sequences.lengths - 1),
-            "MAX": lambda: g.ReduceMax(sequences.pad(x, get_reduction_identity("max", x.dtype)), [1], keepdims=False),
+            "MAX": lambda: reduce_rows(g.ReduceMax, get_reduction_identity("max", x.dtype)),
             "SQRT": lambda: sum_rows() / g.Sqrt(g.cast(lengths, x.dtype)),
             "SUM": sum_rows,
         }
@@ -106,7 +115,12 @@ class SequenceSoftmax(Mapper):
 
     def opset11(self, g: Builder, x: Value, x_lod: Lod) -> Value:
         sequences = Sequences.from_lod(g, x, x_lod, is_nesting_allowed=True)
-        return g.reshape(sequences.unpad(g.Softmax(sequences.pad(g.flatten(x), -math.inf), axis=1)), g.sizes(x))
+        logits = g.flatten(x)
+
+        def normalize_batch(batch: Batch) -> Value:
+            return g.swap_axes(g.Softmax(batch.pad(logits, -math.inf), axis=1), 0, 1)
+
+        return g.reshape(sequences.map_batches(normalize_batch, [], x.dtype, sequences.row_coordinates[1]), g.sizes(x))
 
 
 def gather_context(sequences: Sequences, x: Value, start: int, length: int, padding: Value) -> Value:
@@ -167,7 +181,7 @@ class SequenceExpand(Mapper):
     """Repeats each sequence of x, or each row if it has no LoD, by the length of that sequence of y."""
 
     def opset11(self, g: Builder, x: Value, x_lod: Lod, y: Value, y_lod: Lod, *, ref_level: int) -> Values:
-        levels = require_lod(y, y_lod)
+        levels = validate_lod(g, y, require_lod(y, y_lod))
         if not -1 <= ref_level < len(levels):
             raise Unsupported(f"ref_level is {ref_level}, but y has {len(levels)} levels of LoD")
         repeats = Sequences(g, levels[ref_level], g.size(y, 0) if levels[ref_level] is levels[-1] else None)
@@ -189,7 +203,7 @@ class SequenceConcat(Mapper):
 
     def opset11(self, g: Builder, x: list[Value], x_lod: Lod) -> Values:
         levels = require_length(len(x), require_lod(x[0], x_lod), "the LoD levels of all inputs together")
-        parts = [Sequences(g, offsets) for offsets in levels]
+        parts = [Sequences.from_lod(g, rows, [offsets]) for rows, offsets in zip(x, levels)]
         lengths = g.concat([part.lengths for part in parts], 0)
         order = g.flatten(g.arange(parts[0].count)[:, None] + g.arange(len(x)) * parts[0].count)
         rows, _ = Sequences.from_lengths(g, lengths).select_sequences(g.concat(x, 0), order)

@@ -1,16 +1,14 @@
 """Recurrent layers over LoD tensors. Their input is already multiplied by the input weight."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
 
 from paddlemap import Builder, Mapper, Unsupported, Value, Values, register
-from paddlemap.core.tensors.dtypes import FLOAT32, INT64
-from paddlemap.mappers.common.lod import Lod, Sequences
+from paddlemap.core.tensors.dtypes import FLOAT32
+from paddlemap.mappers.common.lod import MIN_GROUP_SIZE, Batch, Lod, Sequences
 from paddlemap.mappers.common.operands import lookup_option
-from paddlemap.mappers.common.windows import emit_int_max, emit_int_min
-from paddlemap.mappers.detection.selection import select_top, sort_ascending
+from paddlemap.mappers.common.windows import emit_int_max
 
-_MIN_GROUP_SIZE, _MAX_GROUP_COUNT = 4, 8
+_GROUP_COUNT = 8
 _ACTIVATIONS = {"sigmoid": "Sigmoid", "tanh": "Tanh", "relu": "Relu", "identity": "Identity", "": "Identity"}
 
 
@@ -20,62 +18,43 @@ class TimeSteps:
     def __init__(self, sequences: Sequences, is_reverse: bool) -> None:
         self.g, self.sequences, self.is_reverse = sequences.g, sequences, is_reverse
 
-    @cached_property
-    def _first_rows(self) -> Value:
-        sequences = self.sequences
-        return sequences.starts + sequences.lengths - 1 if self.is_reverse else sequences.starts
-
-    @cached_property
-    def _row_steps(self) -> Value:
-        steps = self.sequences.row_coordinates[1]
-        return self.sequences.repeat_rows(self.sequences.lengths - 1) - steps if self.is_reverse else steps
-
-    def _gather_steps(self, x: Value, first_rows: Value, step_count: Value) -> Value:
-        steps = self.g.arange(step_count)[:, None]
-        return self.sequences.gather_steps(x, first_rows - steps if self.is_reverse else first_rows + steps)
-
-    def pad(self, x: Value) -> Value:
-        return self._gather_steps(x, self._first_rows, self.sequences.max_length)
-
-    def unpad(self, padded: Value) -> Value:
-        rows = self._row_steps * self.sequences.count + self.sequences.row_coordinates[0]
-        return self.g.Gather(self.g.Flatten(padded, axis=padded.rank - 1), rows)
+    def _pad(self, batch: Batch, x: Value) -> Value:
+        steps = self.g.arange(batch.max_length)[:, None]
+        rows = batch.starts + batch.lengths - 1 - steps if self.is_reverse else batch.starts + steps
+        return batch.gather_steps(x, rows)
 
     def run_layer(self, emit_layer: Callable[..., Value], x: Value, states: Sequence[Value | None], size: int) -> Value:
         """Return the rows of `emit_layer(padded, *states)`, which has `size` features.
 
-        Runtimes compute the padding too, so a Loop runs the layer on a few groups of sequences of similar length.
+        Runtimes compute the padding too, so the layer runs on several groups of sequences of similar length.
         """
-        g, sequences, count = self.g, self.sequences, self.sequences.count
-        if (isinstance(count, int) and count <= _MIN_GROUP_SIZE) or sequences.has_equal_lengths or "Loop" in g.avoid:
-            return self.unpad(emit_layer(self.pad(x), *states))
-        lengths, order = select_top(g, sequences.lengths, -1)
-        group_size = emit_int_max(g, (count + (_MAX_GROUP_COUNT - 1)) // _MAX_GROUP_COUNT, _MIN_GROUP_SIZE)
-        group_starts = g.Range(g.const(0), g.cast(count, INT64), group_size)
-        group_sizes = emit_int_min(g, count - group_starts, group_size)
-        step_counts, first_rows = emit_int_max(g, g.Gather(lengths, group_starts), 1), self._first_rows
+        g, sequences = self.g, self.sequences
 
-        def run_group(i: Value, rows: Value) -> list[Value | None]:
-            members = order[group_starts[i] : group_starts[i] + group_size]
-            padded = self._gather_steps(x, g.Gather(first_rows, members), step_counts[i])
-            y = emit_layer(padded, *(None if state is None else g.Gather(state, members) for state in states))
-            return [None, g.concat([rows, g.reshape(y, [-1, size])], 0)]
+        def run_batch(batch: Batch) -> Value:
+            padded = self._pad(batch, x)
+            y = emit_layer(padded, *(None if state is None else batch.select_members(state) for state in states))
+            return g.reshape(y, [g.size(padded, 0), batch.count, size])
 
-        rows = g.Loop(run_group, [g.full([0, size], 0, x.dtype)], count=g.size(group_starts, 0))[0]
-        ranks = sort_ascending(g, order)[1]
-        groups, group_offsets = ranks / group_size, Sequences.from_lengths(g, step_counts * group_sizes).starts
-        starts, strides = g.Gather(group_offsets, groups) + ranks - groups * group_size, g.Gather(group_sizes, groups)
-        return g.Gather(rows, sequences.repeat_rows(starts) + sequences.repeat_rows(strides) * self._row_steps)
+        steps = sequences.row_coordinates[1]
+        steps = sequences.repeat_rows(sequences.lengths - 1) - steps if self.is_reverse else steps
+        group_size = emit_int_max(g, (sequences.count + (_GROUP_COUNT - 1)) // _GROUP_COUNT, MIN_GROUP_SIZE)
+        return sequences.map_batches(run_batch, [size], x.dtype, steps, group_size)
 
     def run_loop(self, run_step: Callable[..., list[Value]], x: Value, states: Sequence[Value]) -> list[Value]:
         """Return the rows of each state, where `run_step(x, *states)` gives the next states."""
-        g, padded = self.g, self.pad(x)
+        g, sizes = self.g, [state.known_size(1) for state in states]
 
-        def run_iteration(i: Value, *previous_states: Value) -> list[Value | None]:
-            next_states = [g.reshape(s, g.sizes(p)) for s, p in zip(run_step(padded[i], *previous_states), states)]
-            return [None, *next_states, *next_states]
+        def emit_loop(padded: Value, *initial_states: Value) -> Value:
+            def run_iteration(i: Value, *previous_states: Value) -> list[Value | None]:
+                results = run_step(padded[i], *previous_states)
+                next_states = [g.reshape(result, g.sizes(state)) for result, state in zip(results, initial_states)]
+                return [None, *next_states, g.concat(next_states, 1)]
 
-        return [self.unpad(y) for y in g.Loop(run_iteration, states, count=g.size(padded, 0))[len(states) :]]
+            y: Value = g.Loop(run_iteration, initial_states, count=g.size(padded, 0))[-1]
+            return y
+
+        rows = self.run_layer(emit_loop, x, states, sum(sizes))
+        return list(g.split(rows, sizes, 1)) if len(sizes) > 1 else [rows]
 
     def get_initial_state(self, state: Value | None, size: int, x: Value) -> Value:
         shape = [self.sequences.count, size]

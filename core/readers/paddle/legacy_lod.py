@@ -187,8 +187,8 @@ class _Rewriter:
             if var in self._unknown_lods:
                 op.attrs["lod_after"] = self._unknown_lods[var]  # lowering refuses it
         if op.name == "full_batch_size_like" and not op.attrs.get("input_dim_idx"):
-            for offsets in self._get_lod(op, "input")[-1:]:  # the batch size is the number of sequences
-                op.inputs["input"] = self._emit_lengths(offsets)
+            for var in filter(self.lods.get, flatten_ports([op.inputs.get("input")])):
+                op.inputs["input"] = self._emit_lengths(var)  # the batch size is the number of sequences
         if op.name in BOX_COUNT_INPUTS:
             self._add_box_counts(op, *BOX_COUNT_INPUTS[op.name])
         self._ops.append(op)
@@ -219,9 +219,9 @@ class _Rewriter:
                 op.results.append(new_vars)
             self._set_lod(results, lod)
 
-    def _emit_lengths(self, offsets: Var) -> Var:
-        lengths = _create_lod_var(f"{offsets.name}.lengths")
-        self._ops.append(Op("lod_to_lengths", {"x": offsets}, {}, [lengths]))
+    def _emit_lengths(self, var: Var) -> Var:
+        lengths = _create_lod_var(f"{self.lods[var][-1].name}.lengths")
+        self._ops.append(Op("lod_to_lengths", {"x": var, "x_lod": list(self.lods[var])}, {}, [lengths]))
         return lengths
 
     def _add_box_counts(self, op: Op, counts_name: str, boxes_names: Sequence[str]) -> None:
@@ -232,7 +232,7 @@ class _Rewriter:
         if boxes[0] in self._unknown_lods and isinstance(scores, Var) and len(scores.shape or ()) == 2:
             op.attrs["lod_after"] = self._unknown_lods[boxes[0]]  # without counts, NMS assumes one image
         if all(self.lods.get(var) for var in boxes):
-            counts = [self._emit_lengths(self.lods[var][-1]) for var in boxes]
+            counts = [self._emit_lengths(var) for var in boxes]
             op.inputs[counts_name] = counts if isinstance(op.inputs.get(boxes_names[0]), list) else counts[0]
 
     def _add_box_offsets(self, op: Op, counts_index: int, indices: Sequence[int]) -> None:

@@ -9,6 +9,7 @@ import pytest
 
 import paddlemap
 from paddlemap.core.paddle_ir.lod import format_lod_name
+from paddlemap.runtimes.loading import load_model
 from paddlemap.verification.worker import load_with_predictor
 from tests.oracle import SAVES_PIR, assert_close, assert_declared_shapes, random_floats, random_ints, run_onnx
 from tests.programs import (
@@ -424,6 +425,63 @@ def test_export_refuses_nms_on_boxes_of_unknown_images(tmp_path):
     inputs = {"boxes": create_boxes(3), "info": random_floats(3, 3), "p": create_rows(3)}
     with pytest.raises(paddlemap.PaddlemapError, match="not known after flip"):
         list_boundary(write_model(tmp_path, ops, inputs, ["y"], None, declare_variables("clipped flipped"))[0])
+
+
+@pytest.mark.parametrize("axis", [0, -2, 1])
+def test_lod_is_shared_only_through_operators_that_keep_axis_0(tmp_path, axis):
+    ops = [create_op("concat", "X=x,x", "Out=y", axis=axis), create_op("sequence_reverse", "X=x", "Y=z")]
+    path, _ = write_model(tmp_path, ops, {"x": create_rows(2)}, ["y", "z"], None, declare_variables("y", shape=[-1, 2]))
+    assert ("y.lod" in list_boundary(path)[1]) == (axis == 1)
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        create_op("sequence_pool", "X=x", "Out=y", pooltype="FIRST"),
+        create_op("sequence_pool", "X=x", "Out=y", pooltype="MAX"),
+        create_op("sequence_reverse", "X=x", "Y=y"),
+        create_op("sequence_concat", "X=x,x", "Out=y"),
+    ],
+    ids=["first", "max", "reverse", "concat"],
+)
+def test_invalid_offsets_fail_at_run_time(tmp_path, op):
+    path, inputs = write_model(tmp_path, [op], {"x": create_rows(2)}, ["y"])
+    paddlemap.export(path, tmp_path / "model.onnx")
+    run_model = load_model(tmp_path / "model.onnx")
+    for offsets in ([3, 1, 5], [1, 9], [0, 3, 20], [0, 3, 5], [0, 6, 4, 9], [9]):
+        with pytest.raises(paddlemap.PaddlemapError, match=r"x\.lod must ascend from 0"):
+            run_model(create_onnx_feed(inputs) | {"x.lod": np.int64(offsets)})
+    assert len(run_model(create_onnx_feed(inputs))[0])
+
+
+def test_invalid_outer_level_and_lod_reset_fail_at_run_time(tmp_path):
+    ops = [create_op("sequence_pool", "X=x", "Out=y"), create_op("lod_reset", "X=x Y=offsets", "Out=z")]
+    path, inputs = write_model(tmp_path, ops, {"x": create_rows(2, lod=NESTED), "offsets": np.int32([0, 9])}, "yz")
+    paddlemap.export(path, tmp_path / "model.onnx")
+    for invalid_input in ({"x.lod": np.int64([0, 1, 2])}, {"offsets": np.int32([0, 8])}):
+        with pytest.raises(paddlemap.PaddlemapError, match="must ascend from 0"):
+            load_model(tmp_path / "model.onnx")(create_onnx_feed(inputs) | invalid_input)
+
+
+@pytest.mark.parametrize(
+    ("op", "width"),
+    [
+        (create_op("sequence_pool", "X=x", "Out=y MaxIndex=unused", pooltype="SQRT"), 2),
+        (create_op("sequence_pool", "X=x", "Out=y MaxIndex=unused", pooltype="MAX"), 2),
+        (create_op("sequence_softmax", "X=x", "Out=y"), 1),
+        (create_op("add_position_encoding", "X=x", "Out=y"), 4),
+        (create_op("gru", "Input=x Weight=w", "Hidden=y BatchGate=a BatchResetHiddenPrev=b BatchHidden=c"), 6),
+    ],
+    ids=["sqrt", "max", "softmax", "position", "gru"],
+)
+def test_one_long_sequence_among_many_needs_no_full_padding(tmp_path, op, width):
+    """Padded to the longest, these sequences would take 80 GB for each feature and int64 index."""
+    count, variables = 100_000, declare_variables("unused a b c")
+    rows = create_rows(width, lod=[[*range(count + 1), 2 * count]])
+    path, inputs = write_model(
+        tmp_path, [op], {"x": rows}, ["y"], {"w": random_floats(2, 6) / 2} if width == 6 else None, variables
+    )
+    check_model(path, inputs)
 
 
 def test_verify_generates_and_compares_offsets(tmp_path):
