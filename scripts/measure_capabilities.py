@@ -25,28 +25,23 @@ from toolchains import INVALID, OK, TOOLCHAINS, Harness, Result, select_fixed_sh
 
 from paddlemap import PaddlemapError
 from paddlemap.api.options import ExportOptions
-from paddlemap.api.paddle_model import lower_model
-from paddlemap.api.pipeline import Pipeline
+from paddlemap.api.workflow import write_compilation
+from paddlemap.compiler.paddle_source import PaddleSource
+from paddlemap.compiler.plan import create_plan
 from paddlemap.core.onnx_ir.graph import Node
 from paddlemap.core.readers.paddle.locate import locate_model
-from paddlemap.core.readers.paddle.reader import read_program
 from paddlemap.core.targets import capabilities
 from paddlemap.core.targets.capabilities import CapabilityTable, MeasuredCondition, get_signature
-from paddlemap.core.writer.model_writer import write_model
 
 
 def export_without_table(program_path: Path, path: Path, **keywords: Any) -> dict[str, Node]:
     """Export without the constraints that read the table, and return the nodes by their names in the file."""
-    options = ExportOptions(**keywords)
-    pipeline = Pipeline(options)
-    constraints = [entry for entry in pipeline.target.constraints if not isinstance(entry.applies, MeasuredCondition)]
-    pipeline.target = pipeline.target._replace(constraints=constraints)
+    plan = create_plan(ExportOptions(**keywords))
+    constraints = [entry for entry in plan.target.constraints if not isinstance(entry.applies, MeasuredCondition)]
     with locate_model(program_path, None) as files:
-        graph, metadata = lower_model(pipeline, files, read_program(files), options)
-        skeleton = pipeline.compile(graph, metadata)
-        pipeline.validate(graph, skeleton)
-        write_model(skeleton, path)
-    return {name: node for node, name in skeleton.node_names.items()}
+        compilation = PaddleSource(files).compile(plan._replace(target=plan.target._replace(constraints=constraints)))
+        write_compilation(compilation, path)
+    return {name: node for node, name in compilation.proto_builder.node_names.items()}
 
 
 def compute_tensors(model: onnx.ModelProto, inputs: dict[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from paddlemap import mappers
-from paddlemap.api.plugins import load_plugins
+from paddlemap.compiler.plugins import load_plugins
 from paddlemap.core.errors import PaddlemapError, suggest_closest_name
 from paddlemap.core.files.paths import PathLike
 from paddlemap.core.paddle_ir.program import walk_ops

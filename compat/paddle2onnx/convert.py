@@ -88,7 +88,7 @@ def dygraph2onnx(
     layer: Any, save_file: str, input_spec: Sequence[Any] | None = None, opset_version: int = 9, **configs: Any
 ) -> None:
     """Export a Layer. `paddle.onnx.export` calls this. As in paddle2onnx, unknown `configs` have no effect."""
-    from paddlemap.api.layers import save_temporarily
+    from paddlemap.compiler.layers import save_temporarily
 
     save_configs = {name: value for name, value in configs.items() if name in _SAVE_CONFIGS}
     options = {

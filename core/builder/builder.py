@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any, Final, Literal, cast
 
 import numpy as np
 
@@ -20,6 +20,9 @@ from paddlemap.core.ops.schemas import Schema, get_schema
 from paddlemap.core.tensors import dimensions, dtypes
 from paddlemap.core.tensors.dtypes import INT64, DType
 
+# "static": NMS pads its detections to a fixed number. "paddable": the pass pad_proposals pads every dynamic dimension.
+type NmsForm = Literal["dynamic", "static", "paddable"]
+
 
 class Builder(TensorBuilder):
     """Emits ONNX nodes: `g.AnyOnnxOp(...)`, tensor helpers and control flow.
@@ -28,12 +31,13 @@ class Builder(TensorBuilder):
     the dtype of the other operands. `outputs=N` returns a list of N results.
     """
 
-    def __init__(self, opset: int, index_dtype: DType = INT64, avoid: frozenset[str] = frozenset()) -> None:
+    def __init__(
+        self, opset: int, index_dtype: DType = INT64, avoid: frozenset[str] = frozenset(), nms_form: NmsForm = "dynamic"
+    ) -> None:
         super().__init__(opset, avoid)
         self.index_dtype = index_dtype
         self.requires_static_ranks = False  # set on a retry, when an operator needed a rank that depends on the data
-        self.static_nms = False  # NMS pads its detections to a fixed number
-        self.is_padded_later = False  # every data-dependent dimension gets padded after lowering
+        self.nms_form: Final = nms_form
         self._is_materializing_dims = False
 
     def as_index(self, indices: Value) -> Value:

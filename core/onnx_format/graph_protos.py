@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from onnx import GraphProto, NodeProto, ValueInfoProto
+from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto
 
 from paddlemap.core.tensors import dtypes
 
@@ -25,6 +25,15 @@ def describe_tensors(value_infos: Iterable[ValueInfoProto]) -> list[Tensor]:
         shape = [dim.dim_value if dim.HasField("dim_value") else dim.dim_param or "?" for dim in tensor.shape.dim]
         descriptions.append(Tensor(info.name, f"sequence of {dtype}" if is_sequence else dtype, shape))
     return descriptions
+
+
+def get_metadata(model: ModelProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in model.metadata_props}
+
+
+def get_opset(model: ModelProto) -> int | None:
+    """Return the version of the standard domain."""
+    return next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), None)
 
 
 def get_graph_inputs(graph: GraphProto) -> list[ValueInfoProto]:

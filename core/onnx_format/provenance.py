@@ -12,7 +12,7 @@ from typing import NamedTuple
 from paddlemap.core.errors import PaddlemapError
 
 _RENAMED, _INDEX_DTYPE = "paddlemap.renamed", "paddlemap.index_dtype"
-STATIC_NMS_KEY = "paddlemap.static_nms"
+OPTIONS_KEY, STATIC_NMS_KEY = "paddlemap.options", "paddlemap.static_nms"
 
 
 class Provenance(NamedTuple):

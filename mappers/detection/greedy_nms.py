@@ -34,7 +34,7 @@ def suppress_boxes(
     last pixel inside the box. With no `score_threshold` this is Paddle's `nms`, which computes IoU as ONNX does. So do
     the other operators if `has_positive_area` is set and `offset` is 0.
     """
-    if g.static_nms:
+    if g.nms_form == "static":
         raise Unsupported("--static-nms covers only multiclass and matrix NMS; use --partition instead")
     if iou_threshold < 0:
         raise Unsupported(f"the overlap threshold {iou_threshold} is negative")

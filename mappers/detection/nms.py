@@ -103,7 +103,7 @@ class MulticlassSuppression(Mapper):
         boxes = b_boxes if bboxes is None else bboxes
         if boxes is None or boxes.rank != 3 or scores.rank not in (2, 3):
             raise Unsupported(f"the boxes {boxes} do not fit the scores {scores}")
-        if g.is_padded_later and scores.rank == 2:
+        if g.nms_form == "paddable" and scores.rank == 2:
             boxes, scores = static_nms.mark_paddable_rows(g, boxes, scores)
         classes, foreground_scores = g.size(scores, 1), _mask_class(g, scores, background_label)
         batch: Int
@@ -114,7 +114,7 @@ class MulticlassSuppression(Mapper):
             batch, size = 1 if rois_num is None else g.size(rois_num, 0), g.size(scores, 0)
             is_member = compute_image_mask(g, compute_image_indices(g, boxes, rois_num), batch)
             class_scores = g.Where(is_member, g.transpose(foreground_scores, [1, 0])[:, None], -math.inf)
-        if g.static_nms or g.is_padded_later or ("NonMaxSuppression" in g.avoid and keep_top_k >= 0):
+        if g.nms_form != "dynamic" or ("NonMaxSuppression" in g.avoid and keep_top_k >= 0):
             has_shared_boxes = scores.rank == 3
             detections = static_nms.select_greedily(
                 g,
@@ -133,7 +133,7 @@ class MulticlassSuppression(Mapper):
             else:
                 index = detections.box_indices * classes + detections.labels
             outputs = static_nms.build_outputs(g, detections, _flatten_boxes(g, boxes), index)
-            if g.static_nms:
+            if g.nms_form == "static":
                 _check_padding_is_unused(self)
                 return outputs
             outputs = _remove_padding(g, *outputs)
@@ -210,7 +210,7 @@ class MatrixSuppression(Mapper):
         if bboxes.rank != 3 or scores.rank != 3:
             raise Unsupported(f"the boxes {bboxes} do not fit the scores {scores}")
         batch, classes, size = g.sizes(scores)
-        if g.static_nms:
+        if g.nms_form == "static":
             _check_padding_is_unused(self)
             detections = static_nms.select_by_decay(
                 g,

@@ -95,7 +95,7 @@ class DistributeProposals(Mapper):
         levels = g.cast(g.Clip(g.Floor(octaves + refer_level), min_level, max_level), INT32)
         level_indices = [find_true_indices(g, g.Equal(levels, level)) for level in range(min_level, max_level + 1)]
         order = g.concat(level_indices, 0)
-        if g.is_padded_later:  # the levels together have no more boxes than the input
+        if g.nms_form == "paddable":  # the levels together have no more boxes than the input
             order = order[: g.size(fpn_rois, 0)]
         restore_index = g.cast(sort_ascending(g, order)[1], INT32)[:, None]
         counts = None

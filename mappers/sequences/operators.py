@@ -31,7 +31,7 @@ class LodToLengths(Mapper):
 @register("lengths_to_lod")
 class LengthsToLod(Mapper):
     def opset11(self, g: Builder, x: Value) -> Value:
-        if g.static_nms:
+        if g.nms_form == "static":
             raise Unsupported("--static-nms pads the boxes, which a LoD cannot describe; export without it")
         return Sequences.from_lengths(g, x).offsets
 

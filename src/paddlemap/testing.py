@@ -12,10 +12,9 @@ from typing import Any
 import numpy as np
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
-from paddlemap.api import layers
-from paddlemap.api.option_types import Plugin
-from paddlemap.api.options import OptimizeOptions
-from paddlemap.api.pipeline import Pipeline
+from paddlemap.compiler import layers
+from paddlemap.compiler.paddle_source import compile_program
+from paddlemap.compiler.plan import create_plan
 from paddlemap.core.builder.builder import Builder
 from paddlemap.core.lowering.refusals import LoweringError
 from paddlemap.core.onnx_ir.graph import Graph
@@ -28,6 +27,8 @@ from paddlemap.core.readers.paddle.reader import read_program
 from paddlemap.core.tensors.dtypes import FLOAT32, Array
 from paddlemap.core.writer import model_writer
 from paddlemap.core.writer.serializer import ModelProtoBuilder
+from paddlemap.options.groups import CompilerOptions
+from paddlemap.options.types import Plugin
 from paddlemap.runtimes.onnx_runtime import create_session
 from paddlemap.verification.comparison import assert_tensors_close
 
@@ -124,7 +125,7 @@ def _check_program(
         try:
             for shapes in ({name: array.shape for name, array in feed.items()}, {}):
                 actual_outputs = _run_program(
-                    program, feed, OptimizeOptions(opset=opset, plugins=plugins, input_shape=shapes)
+                    program, feed, CompilerOptions(opset=opset, plugins=plugins, input_shape=shapes)
                 )
                 context = f"at opset {opset}, with {'static' if shapes else 'dynamic'} shapes"
                 for index, (actual, expected) in enumerate(zip(actual_outputs, expected_outputs, strict=True)):
@@ -141,8 +142,7 @@ def _check_program(
     return passed_opsets
 
 
-def _run_program(program: Program, feed: dict[str, Array], options: OptimizeOptions) -> list[Array]:
-    pipeline = Pipeline(options)
-    model_builder = pipeline.compile(pipeline.lower_program(program), {})
+def _run_program(program: Program, feed: dict[str, Array], options: CompilerOptions) -> list[Array]:
+    model_builder = compile_program(create_plan(options), program).proto_builder
     model_writer.check_model(model_builder)
     return list(create_session(model_writer.serialize_model(model_builder), thread_count=1).run(None, feed))

@@ -13,7 +13,6 @@ import pytest
 
 import paddlemap
 from paddlemap import PaddlemapError
-from paddlemap.api import image_verification
 from paddlemap.api.options import VerifyOptions
 from paddlemap.core.errors import InvalidOptionError
 from paddlemap.core.readers.paddle.toolkit_config import read_config
@@ -24,6 +23,7 @@ from paddlemap.imaging.preprocessing import create_feed_loader, preprocess_image
 from paddlemap.imaging.results import decode_outputs
 from paddlemap.runtimes.loading import load_model
 from paddlemap.tools.cli import main
+from paddlemap.verification import image_verification
 from paddlemap.verification.divergence import NO_DIVERGENCE_NOTE
 from paddlemap.verification.image_summary import ImageVerification
 from paddlemap.verification.verifier import Verification

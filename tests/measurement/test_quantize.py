@@ -8,8 +8,7 @@ from onnx.numpy_helper import to_array
 
 import paddlemap
 from paddlemap import PaddlemapError
-from paddlemap.api import quantization
-from paddlemap.measurement import tuning
+from paddlemap.measurement import int8_search, tuning
 from paddlemap.measurement.timing import SpeedComparison
 from paddlemap.tools.cli import main
 from tests.onnx_files import count_operators, parse_model, save_model
@@ -24,7 +23,7 @@ IMAGES, TOKENS = random_floats(24, 8, 10, 10), random_floats(12, 5, 64)
 @pytest.fixture
 def int8_wins(monkeypatch):
     monkeypatch.setattr(tuning, "compare_speed", lambda *_: SpeedComparison(0.5, False))
-    monkeypatch.setattr(quantization, "compare_speed", lambda *_: SpeedComparison(2.0, True))
+    monkeypatch.setattr(int8_search, "compare_speed", lambda *_: SpeedComparison(2.0, True))
 
 
 def apply_network(x):
@@ -108,7 +107,7 @@ def test_quantize_keeps_slower_layers_in_float32(tmp_path, monkeypatch):
     model_path = save_matmuls(tmp_path, random_floats(64, 64) / 8)
     summary = paddlemap.quantize(model_path, tmp_path / "int8.onnx", data={"x": TOKENS}, tune_timeout=60)
     assert summary.quantization.slow_layer_count + summary.quantization.int8_layer_count == 2
-    monkeypatch.setattr(quantization, "compare_speed", lambda *_: SpeedComparison(0.9, False))
+    monkeypatch.setattr(int8_search, "compare_speed", lambda *_: SpeedComparison(0.9, False))
     summary = paddlemap.quantize(model_path, tmp_path / "int8.onnx", data={"x": TOKENS})
     assert (summary.quantization.slow_layer_count, Counter(summary.operators)["QuantizeLinear"]) == (2, 0)
 
@@ -130,7 +129,7 @@ def test_quantize_without_data_is_dynamic(tmp_path, int8_wins, capsys):
         ({"data": {"x": TOKENS[:, :2]}}, r"shape \[12, 2, 64\] for the input x"),
         ({"data": {"y": TOKENS, "z": TOKENS}}, "no array for the input 'x'"),
         ({"target": "tensorrt"}, "needs calibrated scales"),
-        ({"min_agreement": 0.5}, "needs `images` or `data`"),
+        ({"min_agreement": 0.5}, "needs `images` .* or `data`"),
         ({"opset": 11}, "needs opset 13"),
     ],
 )

@@ -89,8 +89,8 @@ def test_tune_command_runs_on_the_real_clock(model_path, tmp_path, capsys):
     [
         ({"tune": True}, "shape of the input x.*--input-shape"),
         ({"tune": True, "target": "rknn"}, "target rknn has none"),
-        ({"threads": 1}, "need tune=True"),
-        ({"data": FEED}, "need verify=True"),
+        ({"threads": 1}, "needs tune=True"),
+        ({"data": FEED}, "needs tune=True .* or fp16=True"),
     ],
 )
 def test_tuning_rejects_unusable_options(model_path, options, message):

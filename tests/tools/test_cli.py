@@ -54,7 +54,7 @@ def test_batch_export_uses_unique_names_and_continues_after_failure(capsys):
     [
         ("export M M -o one.onnx", "must be a directory"),
         ("export M M --params p", "belongs to one model"),
-        ("export M --data d.npz", "need verify=True (--verify)"),
+        ("export M --data d.npz", "needs verify=True (--verify)"),
         ("export M out.onnx", "put -o before it"),
         ("export M -o ''", "it is empty"),
         ("export M -o -", "name a file"),

@@ -7,9 +7,9 @@ import math
 from contextlib import suppress
 from typing import Any
 
-from paddlemap.api import option_types
-from paddlemap.api.option_types import Option, Options
 from paddlemap.core.errors import PaddlemapError
+from paddlemap.options import types as option_types
+from paddlemap.options.types import Option, Options
 
 
 class _CollectPairs(argparse.Action):

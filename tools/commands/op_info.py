@@ -7,8 +7,8 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from paddlemap.api.options import PluginOptions
 from paddlemap.core.errors import PaddlemapError
+from paddlemap.options.groups import PluginOptions
 from paddlemap.tools import console
 from paddlemap.tools.commands import arguments
 
@@ -55,7 +55,7 @@ def run_command(args: argparse.Namespace) -> int:
     if args.action == "build":
         _write_output(op_info.build(args.files), args, args.files)
         return 0
-    from paddlemap.api.plugins import load_plugins
+    from paddlemap.compiler.plugins import load_plugins
     from paddlemap.core.op_info.plugins import list_auto_mapped_operators
 
     operators = list_auto_mapped_operators(load_plugins(args.plugins or (), installed=not args.plugins))

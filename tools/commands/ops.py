@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import argparse
 
-from paddlemap.api.options import PluginOptions
 from paddlemap.core.errors import PaddlemapError, suggest_closest_name
+from paddlemap.options.groups import PluginOptions
 from paddlemap.tools import console
 from paddlemap.tools.commands import arguments
 
@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run_command(args: argparse.Namespace) -> None:
     from paddlemap import mappers
-    from paddlemap.api.plugins import load_plugins
+    from paddlemap.compiler.plugins import load_plugins
     from paddlemap.tools.operator_list import list_operators
 
     registry = mappers.create_registry(load_plugins(args.plugins or ()))

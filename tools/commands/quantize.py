@@ -9,7 +9,7 @@ import paddlemap
 from paddlemap.api.options import QuantizeOptions
 from paddlemap.tools import console
 from paddlemap.tools.commands import arguments
-from paddlemap.tools.commands.report import show_summary
+from paddlemap.tools.commands.report import show_passes, show_summary
 
 EXAMPLES = """\
 examples:
@@ -19,18 +19,24 @@ examples:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=arguments.parse_nonempty, metavar="MODEL", help="a Paddle model or an ONNX file")
     parser.add_argument(
-        "-o", "--output", type=arguments.parse_output_path, metavar="OUT.onnx", required=True, help="the file to write"
+        "model", nargs="?", type=arguments.parse_nonempty, metavar="MODEL", help="a Paddle model or an ONNX file"
+    )
+    parser.add_argument(
+        "-o", "--output", type=arguments.parse_output_path, metavar="OUT.onnx", help="the file to write"
     )
     arguments.add_json_flag(parser)
     arguments.add_options(parser, QuantizeOptions)
 
 
 def run_command(args: argparse.Namespace) -> int:
+    keywords = arguments.get_keywords(args, QuantizeOptions)
+    if args.list_passes:
+        return show_passes(paddlemap.quantize(None, **keywords), args.json)
+    if args.model is None or args.output is None:
+        args.usage_error("the following arguments are required: MODEL, -o/--output")
     start_time = time.perf_counter()
     with console.show_progress(args.model) as progress:
-        keywords = arguments.get_keywords(args, QuantizeOptions)
         summary = paddlemap.quantize(args.model, args.output, progress=progress, **keywords)
     if args.json:
         console.print_json({"model": args.model, **summary._asdict()})

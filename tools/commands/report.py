@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING
 from paddlemap.tools import console
 
 if TYPE_CHECKING:
-    from paddlemap.api.summary import QuantizationReport, Summary
+    from paddlemap.api.summary import Summary
     from paddlemap.core.files.manifest import Partition
     from paddlemap.core.onnx_format.graph_protos import Tensor
     from paddlemap.core.targets.target import Finding
+    from paddlemap.measurement.reports import QuantizationReport
     from paddlemap.measurement.tuning import TuningResult
     from paddlemap.verification.verifier import Verification
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from paddlemap.core.onnx_ir.graph import Graph, Node
 from paddlemap.core.passes.infrastructure.base import Pass
-from paddlemap.core.passes.infrastructure.choices import TuningChoices
+from paddlemap.core.passes.infrastructure.choices import ChoicePass, TuningChoices
 from paddlemap.core.passes.infrastructure.rewriter import Rule, apply_rules
 
 
@@ -29,10 +29,12 @@ class PassManager:
     """`on_change(names, graph)` is called after each step that changed the graph, with the passes that did."""
 
     def __init__(
-        self, disabled_names: Collection[str] = (), on_change: Callable[[list[str], Graph], None] | None = None
+        self,
+        disabled_names: Collection[str] = (),
+        choices: TuningChoices | None = None,
+        on_change: Callable[[list[str], Graph], None] | None = None,
     ) -> None:
-        self.disabled_names, self.on_change = disabled_names, on_change
-        self.choices: TuningChoices | None = None
+        self.disabled_names, self.choices, self.on_change = disabled_names, choices, on_change
         self.seconds_by_name: dict[str, float] = defaultdict(float)
 
     def run(self, graph: Graph, passes: PassList) -> None:
@@ -51,7 +53,7 @@ class PassManager:
 
     def _run_pass(self, graph: Graph, graph_pass: Pass) -> list[str]:
         start_time = time.perf_counter()
-        has_changed = graph_pass(graph)
+        has_changed = graph_pass(graph, self.choices) if isinstance(graph_pass, ChoicePass) else graph_pass(graph)
         self.seconds_by_name[graph_pass.name] += time.perf_counter() - start_time
         return [graph_pass.name] if has_changed else []
 

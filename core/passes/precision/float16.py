@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -17,34 +18,53 @@ from paddlemap.core.passes.analysis.float16_safety import (
     get_data_inputs,
     is_compute_bound,
 )
-from paddlemap.core.passes.infrastructure.base import Pass, graph_pass
+from paddlemap.core.passes.infrastructure.choices import ChoicePass, TuningChoices, create_tensor_keys
 from paddlemap.core.tensors import dtypes
 from paddlemap.core.tensors.dtypes import FLOAT16, FLOAT32, Array, DType
 from paddlemap.core.tensors.weights import Weight, get_raw_bytes
 
 _MIN_CAST_WEIGHT_SIZE = 1024  # elements; a float32 node's weight above this is stored in float16
+_INDEXED_KEY = re.compile(r"convert_to_float16: node (\d{1,9}), (.*)", re.DOTALL)
 
 
-def create_float16_pass(choices: Mapping[str, bool]) -> Pass:
-    """A node stays in float32 if `choices` maps its `format_layer_key` to False."""
+@ChoicePass
+def convert_to_float16(graph: Graph, g: Builder, choices: TuningChoices) -> None:
+    """Conv(x, w)  =>  Cast(Conv(Cast(x), float16 w)). Graph and subgraph inputs and outputs keep their dtypes.
 
-    @graph_pass
-    def convert_to_float16(graph: Graph, g: Builder) -> None:
-        """Conv(x, w)  =>  Cast(Conv(Cast(x), float16 w)). Graph and subgraph inputs and outputs keep their dtypes."""
-        nodes = enumerate(graph.nodes) if choices else ()
-        converter = _Float16Converter(
-            graph, {node for i, node in nodes if not choices.get(format_layer_key(i, node), True)}
-        )
-        converter.convert_graph(graph)
-        converter.insert_casts(graph, converter.casts.pop(None, []))
-        graph.prune()
-        g.clear_cache()
-
-    return convert_to_float16
+    A node stays in float32 if `choices` maps its key in `create_layer_keys` to False.
+    """
+    float32_nodes = set[Node]()
+    if choices.overrides:
+        float32_nodes = {node for node, key in create_layer_keys(graph).items() if not choices.get_choice(key, True)}
+        float32_nodes |= _find_nodes_of_indexed_keys(graph, choices)
+    converter = _Float16Converter(graph, float32_nodes)
+    converter.convert_graph(graph)
+    converter.insert_casts(graph, converter.casts.pop(None, []))
+    graph.prune()
+    g.clear_cache()
 
 
-def format_layer_key(index: int, node: Node) -> str:
-    return f"convert_to_float16: node {index}, {node.op} in {node.layer}"
+def create_layer_keys(graph: Graph) -> dict[Node, str]:
+    tensor_keys = create_tensor_keys(graph)
+    return {node: f"convert_to_float16: tensor {tensor_keys[node.output]}" for node in graph.nodes}
+
+
+def _find_nodes_of_indexed_keys(graph: Graph, choices: TuningChoices) -> set[Node]:
+    """Read the keys of metadata version 1, `node INDEX, OP in LAYER`.
+
+    If any index has moved, every node with that operator and layer stays in float32.
+    """
+    indices_by_description = defaultdict[str, list[int]](list)
+    for index, node in enumerate(graph.nodes):
+        indices_by_description[f"{node.op} in {node.layer}"].append(index)
+    matches = [match for key in choices.overrides if (match := _INDEXED_KEY.fullmatch(key))]
+    has_same_indices = all(int(match[1]) in indices_by_description[match[2]] for match in matches)
+    return {
+        graph.nodes[index]
+        for match in matches
+        for index in ([int(match[1])] if has_same_indices else indices_by_description[match[2]])
+        if not choices.get_choice(match[0], True)
+    }
 
 
 class _Float16Tensor(Weight):

@@ -45,27 +45,20 @@ class _Scale(NamedTuple):
     zero_point: Array
 
 
-def list_values(graph: Graph) -> list[Value]:
-    """Return the float32 activations. A value's index identifies it in another graph from the same passes."""
-    values = (*graph.inputs, *(value for node in graph.nodes for value in node.outputs))
-    return [value for value in values if value.dtype == FLOAT32 and not value.is_sequence]
-
-
 def quantize_statically(
     graph: Graph,
     g: Builder,
-    statistics: Mapping[int, Statistics],
+    statistics: Mapping[Value, Statistics],
     is_selected: Callable[[Node], bool],
     quantization_format: QuantizationFormat,
 ) -> None:
-    """`statistics` is by index in `list_values`. `is_selected` is asked about each quantizable layer, in order."""
-    measured = {value: statistics[index] for index, value in enumerate(list_values(graph)) if index in statistics}
+    """Convert the quantizable layers that `is_selected` accepts and whose operand and result have `statistics`."""
     layers = [
         node
         for node in graph.nodes
-        if is_quantizable(node) and node.get_input(0) in measured and node.output in measured and is_selected(node)
+        if is_quantizable(node) and node.get_input(0) in statistics and node.output in statistics and is_selected(node)
     ]
-    _StaticQuantizer(graph, g, measured, set(layers), quantization_format).convert_graph()
+    _StaticQuantizer(graph, g, statistics, set(layers), quantization_format).convert_graph()
 
 
 class _StaticQuantizer:

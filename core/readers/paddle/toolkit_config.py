@@ -57,6 +57,11 @@ class ToolkitConfig(NamedTuple):
         return config._replace(labels=())  # a fine-tuned model may keep the list of its pretraining
 
 
+def check_config_exists(config: PathLike) -> None:
+    if not (os.path.lexists(config) or (isinstance(config, str) and config.lower() in PRESETS)):
+        raise InvalidOptionError(f"`config` {os.fspath(config)!r} is no file and no preset. {CONFIG_SUGGESTION}")
+
+
 def load_config(
     default: Path | TaskConfig | None, config: PathLike | None, labels: PathLike | None
 ) -> ToolkitConfig | None:
@@ -69,8 +74,7 @@ def load_config(
         if not labels and result.config.task == tasks.TEXT_RECOGNITION and isinstance(default, Path):
             result = _apply_dictionary(result.config, read_config(default).dictionary)
     elif config is not None:
-        if not os.path.lexists(config):
-            raise InvalidOptionError(f"`config` {os.fspath(config)!r} is no file and no preset. {CONFIG_SUGGESTION}")
+        check_config_exists(config)
         result = read_config(Path(config), is_required=True)
     elif default is not None:
         result = read_config(default) if isinstance(default, Path) else ToolkitConfig(default)

@@ -2,27 +2,21 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from paddlemap.api.image_options import check_image_options
-from paddlemap.api.option_types import check_paths
 from paddlemap.api.options import ExportOptions
-from paddlemap.api.paddle_model import lower_model, read_and_lower_model
-from paddlemap.api.pipeline import Pipeline
 from paddlemap.api.signatures import KeywordDecorators
 from paddlemap.api.summary import Summary
+from paddlemap.api.workflow import convert_model, prepare_plan, select_search
+from paddlemap.compiler.paddle_source import PaddleSource
+from paddlemap.compiler.plan import Plan
 from paddlemap.core.errors import InvalidOptionError
-from paddlemap.core.files.atomic_write import check_output, check_replaceable
 from paddlemap.core.files.paths import PathLike
 from paddlemap.core.readers.paddle.locate import locate_model
-from paddlemap.core.readers.paddle.reader import read_program
-from paddlemap.core.tensors.weights import FileTensor
-from paddlemap.core.writer.serializer import ModelProtoBuilder
+from paddlemap.options.types import check_paths
 
 if TYPE_CHECKING:
     from paddlemap.verification.verifier import Verification
@@ -40,20 +34,12 @@ def export(
     or, with `verify`, if ONNX Runtime does not compute what Paddle does.
     """
     options = ExportOptions(**keywords)
-    if not options.verify and (options.tolerance or options.python):
-        raise InvalidOptionError("`tolerance` and `python` need verify=True (--verify).")
-    options.check_measurement_options(options.verify)
-    check_image_options(options)
-    pipeline = Pipeline(options, options.min_opset)
+    plan = prepare_plan(options)
     if options.list_passes:
-        from paddlemap.api.image_model import list_task_passes
-
-        return list_task_passes(options) | pipeline.list_passes()
-    if path is not None:
-        check_paths(path=path)
+        return plan.list_passes()
     with ExitStack() as stack:
         if callable(model):
-            from paddlemap.api.layers import save_temporarily
+            from paddlemap.compiler.layers import save_temporarily
 
             options.progress("saving")
             model = stack.enter_context(save_temporarily(model, options.input_spec))
@@ -63,34 +49,19 @@ def export(
         assert model is not None
         files = stack.enter_context(locate_model(model, options.params))
         options.progress("reading")
-        program = read_program(files)
-        source_paths = []
-        if path is not None:
-            weight_paths = {var.weight.path for var in program.weights if isinstance(var.weight, FileTensor)}
-            sources = (
-                model,
-                files.program,
-                files.config,
-                options.config,
-                options.labels,
-                *weight_paths,
-                *options.plugins,
-                *options.op_info,
-                *options.data,
-            )
-            source_paths = [Path(source) for source in sources if isinstance(source, (str, os.PathLike))]
-            check_output(Path(path), source_paths)
-            check_replaceable(Path(path))
-        options.progress("converting")
-        if pipeline.needs_measurement:
-            from paddlemap.api.tuning import measure_choices
+        source = PaddleSource(files)
 
-            pipeline = measure_choices(pipeline, partial(read_and_lower_model, pipeline, files, options))
-        graph, metadata = lower_model(pipeline, files, program, options)
+        def verify(plan: Plan, exported_path: Path) -> Verification:
+            from paddlemap.verification.workflow import verify_before_writing
 
-        def verify(exported: ModelProtoBuilder | Path) -> Verification:
-            from paddlemap.api.verification import verify_before_writing
+            return verify_before_writing(source, plan, exported_path, options)
 
-            return verify_before_writing(files, exported, options.replace(tune_from=pipeline.options.tune_from))
-
-        return pipeline.compile_and_write(graph, metadata, path, verify if options.verify else None, source_paths)
+        return convert_model(
+            plan,
+            source,
+            path,
+            options,
+            model_path=model,
+            search=select_search(options),
+            verify=verify if options.verify else None,
+        )

@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 
 from onnx import GraphProto
 
-from paddlemap.api.option_types import check_paths
-from paddlemap.api.options import InspectOptions, OptimizeOptions
-from paddlemap.api.pipeline import Pipeline
+from paddlemap.api.options import InspectOptions
 from paddlemap.api.signatures import KeywordDecorators
+from paddlemap.compiler.compilation import run_passes
+from paddlemap.compiler.onnx_source import OnnxSource
+from paddlemap.compiler.paddle_source import compile_program, lower_program
+from paddlemap.compiler.plan import create_plan
 from paddlemap.core import editing
 from paddlemap.core.errors import PaddlemapError
 from paddlemap.core.files.file_types import FileType, detect_file_type
@@ -25,7 +27,6 @@ from paddlemap.core.image_tasks.snippets import create_snippet
 from paddlemap.core.lowering.refusals import LoweringError
 from paddlemap.core.onnx_format import graph_protos
 from paddlemap.core.onnx_format.graph_protos import Tensor, describe_tensors
-from paddlemap.core.onnx_ir.graph import Graph
 from paddlemap.core.ops.schemas import OLDEST_OPSET
 from paddlemap.core.paddle_ir.program import Op, Program, Var, flatten_ports, walk_ops
 from paddlemap.core.readers.onnx.model_file import OnnxFile
@@ -36,6 +37,8 @@ from paddlemap.core.readers.paddle.toolkit_config import read_config
 from paddlemap.core.targets.target import Finding
 from paddlemap.core.tensors import dtypes
 from paddlemap.core.writer.serializer import ModelProtoBuilder
+from paddlemap.options.groups import CompilerOptions
+from paddlemap.options.types import check_paths
 
 
 class UnsupportedOperator(NamedTuple):
@@ -89,7 +92,7 @@ def inspect(model: PathLike, **keywords: Any) -> Inspection:
     check_paths(model=model)
     inspect_options = InspectOptions(**keywords)
     params = inspect_options.params
-    options = OptimizeOptions(**{name: value for name, value in vars(inspect_options).items() if name != "params"})
+    options = inspect_options.convert(CompilerOptions)
     if is_manifest(model):
         if params is not None or options.input_shape:
             raise PaddlemapError(f"{model} is a manifest of finished partitions. Omit --params and --input-shape.")
@@ -118,15 +121,15 @@ def _describe_task(config: TaskConfig, snippet: str) -> ImageTask:
     )
 
 
-def _inspect_paddle_model(program: Program, options: OptimizeOptions) -> Inspection:
+def _inspect_paddle_model(program: Program, options: CompilerOptions) -> Inspection:
     body = program.body
     inputs = [_describe_var(var.name, var) for var in body.args]
     outputs = [_describe_var(name, var) for name, var in zip(program.output_names, body.results)]
     opset, findings, inferred_tensors = None, list[Finding](), dict[str, Tensor]()
     ops_by_reason: dict[tuple[str, str], dict[Op, None]] = {}
-    pipeline = Pipeline(options, min_opset=OLDEST_OPSET)
+    plan = create_plan(options.replace(min_opset=OLDEST_OPSET))
     try:
-        graph = pipeline.lower_program(program)
+        graph = lower_program(plan.disable_pass("pad_proposals"), program).graph
     except LoweringError as lowering_error:
         opset = lowering_error.required_opset
         for op, error in lowering_error.refusals:
@@ -137,8 +140,7 @@ def _inspect_paddle_model(program: Program, options: OptimizeOptions) -> Inspect
         inferred_tensors = {tensor.name: tensor for tensor in describe_tensors(main_graph.value_info)}
         inferred_tensors |= {var.name: tensor._replace(name=var.name) for var, tensor in zip(body.results, outputs)}
         if options.target:
-            pipeline = Pipeline(options)
-            findings = _find_target_findings(pipeline, pipeline.lower_program(program))
+            findings = compile_program(create_plan(options), program).list_findings()
     unsupported_ops = {op for ops in ops_by_reason.values() for op in ops}
     weights = [var.weight for var in program.weights if var.weight is not None]
     return Inspection(
@@ -199,12 +201,7 @@ def _suggest_outputs(program: Program, unsupported_ops: set[Op]) -> dict[str, li
     return suggested_outputs
 
 
-def _find_target_findings(pipeline: Pipeline, graph: Graph) -> list[Finding]:
-    pipeline.run_passes(graph)
-    return pipeline.check_target(graph)
-
-
-def _inspect_onnx_model(path: Path, options: OptimizeOptions) -> Inspection:
+def _inspect_onnx_model(path: Path, options: CompilerOptions) -> Inspection:
     file = OnnxFile(path)
     model, main_graph, findings = file.model, file.model.graph, list[Finding]()
     inferred_graph = main_graph
@@ -215,15 +212,15 @@ def _inspect_onnx_model(path: Path, options: OptimizeOptions) -> Inspection:
     ]
     operators = Counter(f"{node.domain}::{node.op_type}" if node.domain else node.op_type for node in nodes)
     if options.target or options.input_shape:
-        pipeline = Pipeline(options)
-        graph = pipeline.read_onnx(file)
-        inferred_graph, findings = ModelProtoBuilder(graph, {}).model.graph, _find_target_findings(pipeline, graph)
-    config = read_metadata({entry.key: entry.value for entry in model.metadata_props})
+        lowered = OnnxSource(path).lower(create_plan(options))
+        inferred_graph = ModelProtoBuilder(lowered.graph, {}).model.graph
+        findings = run_passes(lowered).list_findings()
+    config = read_metadata(graph_protos.get_metadata(model))
     input_names = [value.name for value in graph_protos.get_graph_inputs(main_graph)]
     return Inspection(
         "onnx",
         f"{model.producer_name} {model.producer_version}".strip() or "an unnamed producer",
-        next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), None),
+        graph_protos.get_opset(model),
         describe_tensors(graph_protos.get_graph_inputs(inferred_graph)),
         describe_tensors(inferred_graph.output),
         sum(count for count, _ in weight_sizes),
@@ -237,7 +234,7 @@ def _inspect_onnx_model(path: Path, options: OptimizeOptions) -> Inspection:
     )
 
 
-def _inspect_manifest(path: Path, options: OptimizeOptions) -> Inspection:
+def _inspect_manifest(path: Path, options: CompilerOptions) -> Inspection:
     """Describe the partitions as one model. The findings are those of the accelerator's."""
     with open_as_one_model(path) as joined_path:
         inspection = _inspect_onnx_model(joined_path, options.replace(target=None))

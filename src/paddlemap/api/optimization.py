@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import os
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import onnx
 
-from paddlemap.api.option_types import check_paths
 from paddlemap.api.options import OptimizeOptions
-from paddlemap.api.pipeline import Pipeline
 from paddlemap.api.signatures import KeywordDecorators
 from paddlemap.api.summary import Summary
+from paddlemap.api.workflow import convert_model, prepare_plan, select_search
+from paddlemap.compiler.onnx_source import OnnxSource
 from paddlemap.core.files.atomic_write import check_output
 from paddlemap.core.files.file_types import create_file_error
 from paddlemap.core.files.paths import PathLike
 from paddlemap.core.onnx_format.external_data import read_references
-from paddlemap.core.onnx_ir.graph import Graph
+from paddlemap.core.onnx_format.graph_protos import get_opset
 from paddlemap.core.readers.onnx.model_file import OnnxFile
+from paddlemap.options.types import check_paths
 
 
 @KeywordDecorators(OptimizeOptions).decorate_converter
@@ -31,43 +31,26 @@ def optimize(
     The file keeps its opset, unless `opset` or the target requires another. Unknown operators are preserved.
     """
     options = OptimizeOptions(**keywords)
-    options.check_measurement_options()
-    pipeline = Pipeline(options)
+    plan = prepare_plan(options)
     if options.list_passes:
-        return pipeline.list_passes()
+        return plan.list_passes()
     check_paths(model=model)
     assert model is not None
     options.progress("reading")
-    file = OnnxFile(Path(model))
-    sources = [
-        Path(source)
-        for source in (*file.files, *options.op_info, *options.plugins, *options.data)
-        if isinstance(source, (str, os.PathLike))
-    ]
+    source = OnnxSource(Path(model))
     if path is not None:
         check_paths(path=path)
-        check_output(Path(path), sources)
-        _check_shared_data(Path(path), file)
-    if pipeline.needs_measurement:
-        from paddlemap.api.tuning import measure_choices
-
-        pipeline = measure_choices(pipeline, partial(read_onnx_model, pipeline, Path(model)))
-    graph = pipeline.read_onnx(file)
-    metadata = {entry.key: entry.value for entry in file.model.metadata_props}
+        check_output(Path(path), source.paths)
+        _check_shared_data(Path(path), source.file)
     try:
-        return pipeline.compile_and_write(graph, metadata, path, sources=sources)
+        return convert_model(plan, source, path, options, model_path=model, search=select_search(options))
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
-        file.check()
-        if graph.origin and graph.origin.keeps_opset and not options.input_shape:
+        source.file.check()
+        opset = source.lower(plan).graph.builder.opset
+        if opset == get_opset(source.file.model) and not options.input_shape:
             raise  # the input is valid and nothing was requested that could invalidate it, so this is a bug
-        request = f"opset {graph.builder.opset}" + (" and these input shapes" if options.input_shape else "")
-        raise create_file_error(file.path, f"cannot be written with {request}: {error}") from None
-
-
-def read_onnx_model(pipeline: Pipeline, path: Path) -> tuple[Graph, dict[str, str]]:
-    """Return a new graph before any pass, and its metadata."""
-    file = OnnxFile(path)
-    return pipeline.read_onnx(file), {entry.key: entry.value for entry in file.model.metadata_props}
+        request = f"opset {opset}" + (" and these input shapes" if options.input_shape else "")
+        raise create_file_error(source.file.path, f"cannot be written with {request}: {error}") from None
 
 
 def _check_shared_data(path: Path, file: OnnxFile) -> None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal, Protocol, overload
 
-from paddlemap.api.option_types import declare_keywords
 from paddlemap.core.files.paths import PathLike
+from paddlemap.options.types import declare_keywords
 
 if TYPE_CHECKING:
     from paddlemap.api.summary import Summary

@@ -6,27 +6,15 @@ from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from paddlemap.compiler.compilation import Compilation
 from paddlemap.core.files.manifest import Partition
 from paddlemap.core.onnx_format.graph_protos import Tensor, describe_tensors
-from paddlemap.core.onnx_ir.graph import Graph
 from paddlemap.core.targets.target import Finding
-from paddlemap.core.writer.serializer import ModelProtoBuilder
 
 if TYPE_CHECKING:
+    from paddlemap.measurement.reports import QuantizationReport
     from paddlemap.measurement.tuning import TuningResult
     from paddlemap.verification.verifier import Verification
-
-
-class QuantizationReport(NamedTuple):
-    int8_layer_count: int
-    sensitive_layer_count: int  # kept in float32 for accuracy
-    slow_layer_count: int  # kept in float32 for speed
-    is_dynamic: bool
-    metric: str | None  # None without samples
-    agreement: float | None  # with the float32 model, on samples that calibration did not see
-    sample_count: int
-    speedup: float | None  # over the float32 export; None unless the target runs on this CPU
-    float_weight_bytes: int
 
 
 class Summary(NamedTuple):
@@ -47,10 +35,16 @@ class Summary(NamedTuple):
     quantization: QuantizationReport | None = None
 
 
-def create_summary(
-    path: Path, graph: Graph, model_builder: ModelProtoBuilder, target: str, findings: list[Finding]
-) -> Summary:
-    main_graph = model_builder.model.graph
-    operators = dict(Counter(node.op for node in graph.walk()).most_common())
-    inputs, outputs = describe_tensors(main_graph.input), describe_tensors(main_graph.output)
-    return Summary(path, graph.builder.opset, target, inputs, outputs, operators, model_builder.weight_bytes, findings)
+def create_summary(path: Path, compilation: Compilation, findings: list[Finding]) -> Summary:
+    graph, plan, proto_builder = compilation.graph, compilation.plan, compilation.proto_builder
+    return Summary(
+        path,
+        graph.builder.opset,
+        plan.target.name,
+        describe_tensors(proto_builder.model.graph.input),
+        describe_tensors(proto_builder.model.graph.output),
+        dict(Counter(node.op for node in graph.walk()).most_common()),
+        proto_builder.weight_bytes,
+        findings,
+        pass_seconds=dict(compilation.pass_seconds) if plan.options.time_passes else None,
+    )

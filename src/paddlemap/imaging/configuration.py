@@ -7,13 +7,14 @@ from pathlib import Path
 from paddlemap.core.errors import PaddlemapError
 from paddlemap.core.files.paths import PathLike
 from paddlemap.core.image_tasks.config import TaskConfig, read_metadata
+from paddlemap.core.onnx_format.graph_protos import get_metadata
 from paddlemap.core.readers.onnx.model_file import OnnxFile
 from paddlemap.core.readers.paddle.locate import ModelFiles
 from paddlemap.core.readers.paddle.toolkit_config import CONFIG_SUGGESTION, load_config
 
 
 def read_file_metadata(path: Path) -> dict[str, str]:
-    return {entry.key: entry.value for entry in OnnxFile(path).model.metadata_props}
+    return get_metadata(OnnxFile(path).model)
 
 
 def load_task_config(

@@ -14,7 +14,7 @@ from onnx import ModelProto, TensorProto, helper, load_model
 from paddlemap.core.errors import PaddlemapError, escape_control_characters
 from paddlemap.core.files.atomic_write import PRODUCER
 from paddlemap.core.onnx_format import graph_protos
-from paddlemap.core.onnx_format.graph_protos import describe_tensors
+from paddlemap.core.onnx_format.graph_protos import describe_tensors, get_metadata
 from paddlemap.core.onnx_format.provenance import Provenance
 from paddlemap.core.readers.onnx.model_file import OnnxFile
 from paddlemap.core.tensors import dtypes
@@ -32,7 +32,7 @@ class OnnxRunner:
             describe_tensors(graph_protos.get_graph_inputs(graph)),
             describe_tensors(graph.output),
         )
-        self.provenance = Provenance.read({entry.key: entry.value for entry in self.model.metadata_props})
+        self.provenance = Provenance.read(get_metadata(self.model))
         value_infos = (*graph.value_info, *graph.input, *graph.output)
         self._types = {
             value.name: element_type for value in value_infos if (element_type := value.type.tensor_type.elem_type)

@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paddlemap.api.options import OptimizeOptions
-from paddlemap.api.pipeline import Pipeline
+from paddlemap.compiler.compilation import LoweredModel, run_passes
+from paddlemap.compiler.plan import create_plan
 from paddlemap.core.errors import Unsupported
 from tests.rewrites import apply_and_verify, random_floats
 
@@ -161,7 +162,7 @@ class TokenNetwork(Network):
 def test_optimizations_preserve_results(target, network_class, shape, seed, dynamic_axes):
     dynamic_axes = dynamic_axes if network_class is ImageNetwork else dynamic_axes[:1] + (1,) * len(dynamic_axes[1:2])
     apply_and_verify(
-        Pipeline(OptimizeOptions(target=target)).run_passes,
+        lambda graph: run_passes(LoweredModel(create_plan(OptimizeOptions(target=target)), graph)),
         lambda g, x: network_class(g, x, seed).add_layers(network_class.STEPS.split()),
         shape,
         unknown=dynamic_axes,

@@ -13,8 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paddlemap.api.options import OptimizeOptions
-from paddlemap.api.pipeline import Pipeline
+from paddlemap.compiler.plan import create_plan
 from paddlemap.core.passes.infrastructure.choices import TuningChoices
+from paddlemap.core.passes.infrastructure.manager import PassManager
 from paddlemap.core.targets import TARGET_NAMES
 from paddlemap.core.tensors import dimensions, dtypes
 from tests.rewrites import assert_same_tensor, create_graph, run_graph
@@ -234,13 +235,13 @@ INEXACT_PATTERNS = {"build_attention", "build_channel_softmax", "build_loop", "b
     has_discontinuous_consumer=st.booleans(),
 )
 def test_pipeline_preserves_results(pattern, seed, target, has_discontinuous_consumer):
-    pipeline = Pipeline(OptimizeOptions(target=target)).derive(RandomChoices(seed))
+    plan = create_plan(OptimizeOptions(target=target), is_tuned=True)
     is_exact = has_discontinuous_consumer and pattern not in INEXACT_PATTERNS
-    generator = PatternGenerator(pipeline.create_builder(17), seed, is_exact)
+    generator = PatternGenerator(plan.create_builder(17), seed, is_exact)
     result = getattr(generator, pattern)()
     result = generator.apply_discontinuous(result) if is_exact else result
     graph = create_graph(generator.g, generator.inputs, [result, *generator.shared_values])
     expected_outputs = run_graph(graph, generator.feed)
-    pipeline.run_passes(graph)
+    PassManager(choices=RandomChoices(seed)).run(graph, plan.passes)
     for actual, expected in zip(run_graph(graph, generator.feed), expected_outputs, strict=True):
         assert_same_tensor(actual, expected, rtol=1e-4, atol=1e-4 * np.abs(expected).max(initial=0))

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from paddlemap.api.options import OptimizeOptions
-from paddlemap.api.pipeline import Pipeline
+from paddlemap.compiler.compilation import LoweredModel, run_passes
+from paddlemap.compiler.plan import create_plan
 from paddlemap.core.builder.builder import Builder
 from paddlemap.core.onnx_ir.graph import Graph
 from paddlemap.core.tensors import dimensions
@@ -31,9 +32,9 @@ def legalize(request):
         graph.output_names = [f"y{i}" for i in range(len(graph.outputs))]
         graph.prune()
         expected_outputs = run_graph(graph, feed)
-        pipeline = Pipeline(OptimizeOptions(target="openvino", optimize=False))
-        pipeline.run_passes(graph)
-        assert all(finding.status == "note" for finding in pipeline.check_target(graph))
+        plan = create_plan(OptimizeOptions(target="openvino", optimize=False))
+        findings = run_passes(LoweredModel(plan, graph)).list_findings()
+        assert all(finding.status == "note" for finding in findings)
         for actual, expected in zip(
             (run_on_openvino if request.param == "openvino" else run_graph)(graph, feed), expected_outputs, strict=True
         ):

@@ -7,7 +7,9 @@ import pytest
 
 import paddlemap
 from paddlemap.api.options import OptimizeOptions
-from paddlemap.api.pipeline import Pipeline
+from paddlemap.api.workflow import write_compilation
+from paddlemap.compiler.compilation import LoweredModel, run_passes
+from paddlemap.compiler.plan import create_plan
 from paddlemap.core.onnx_ir.graph import Graph
 from paddlemap.core.targets import TARGET_NAMES
 from paddlemap.core.targets.registry import get_target
@@ -21,13 +23,20 @@ DYNAMIC_SHAPE = (dimensions.create_named_dim("n"), 3, dimensions.create_named_di
 @pytest.fixture
 def export(tmp_path):
     def export(build, target, shape=(2, 5000), dtype=FLOAT32, **keywords):
-        pipeline = Pipeline(OptimizeOptions(target=target, **keywords))
-        g = pipeline.create_builder(pipeline.opsets.first)
+        plan = create_plan(OptimizeOptions(target=target, **keywords))
+        g = plan.create_builder(plan.opsets.first)
         x = g.add_input(dtype, shape, "x")
         graph = Graph(g, [x], g.nodes, [build(g, x)])
         graph.output_names = ["y"]
         graph.prune()
-        return pipeline.compile_and_write(graph, {}, tmp_path / "m.onnx")
+        return write_compilation(
+            run_passes(
+                LoweredModel(
+                    plan, graph, {}, [value.name for node in graph.nodes for value in node.outputs if value.name]
+                )
+            ),
+            tmp_path / "m.onnx",
+        )
 
     return export
 

@@ -7,8 +7,9 @@ from typing import Any
 
 from paddlemap.core.builder.builder import Builder, get_builder
 from paddlemap.core.builder.tensor_builder import Int
-from paddlemap.core.errors import Unsupported
+from paddlemap.core.errors import PaddlemapError, Unsupported
 from paddlemap.core.onnx_ir.graph import Graph, Node, Value
+from paddlemap.core.passes.infrastructure.base import Pass, graph_pass
 from paddlemap.core.passes.legalization.padding.operators import PAD_BOXES, RULES
 from paddlemap.core.passes.legalization.padding.tensors import Padded, PaddingBuilder, trace_element
 from paddlemap.core.passes.legalization.unrolling import unroll_loop
@@ -19,7 +20,26 @@ _SELECTION_OPS = ("NonMaxSuppression", "NonZero", PAD_BOXES)
 _DETECTION_WIDTH = 6
 
 
-def pad_graph(graph: Graph, keeps_output_padding: bool) -> None:
+class PaddingError(PaddlemapError):
+    """The graph has a data-dependent dimension that cannot be padded."""
+
+
+def create_padding_pass(keeps_output_padding: bool) -> Pass:
+    @graph_pass
+    def pad_proposals(graph: Graph, g: Builder) -> bool:
+        """Pad the region proposals of an R-CNN, and all that is computed from them, to static shapes."""
+        if g.nms_form != "paddable":
+            return False
+        try:
+            _pad_graph(graph, keeps_output_padding)
+        except Unsupported as error:
+            raise PaddingError(str(error)) from error
+        return True
+
+    return pad_proposals
+
+
+def _pad_graph(graph: Graph, keeps_output_padding: bool) -> None:
     """Make every shape in `graph` static. Raise Unsupported if that is impossible.
 
     With `keeps_output_padding`, padded outputs must be detections, and their padding has the label -1. Otherwise one

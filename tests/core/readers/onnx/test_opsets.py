@@ -5,8 +5,8 @@ import onnx
 import pytest
 
 from paddlemap import PaddlemapError
-from paddlemap.api.options import OptimizeOptions
-from paddlemap.api.pipeline import Pipeline
+from paddlemap.api.options import ExportOptions
+from paddlemap.compiler.plan import create_plan
 from tests.onnx_files import count_operators, optimize_and_compare, optimize_model, parse_model, run_model
 
 WEIGHT = np.arange(-128, 128, dtype=np.int8).reshape(16, 16)
@@ -65,7 +65,7 @@ def test_opset_29_keeps_the_hamming_coefficients(tmp_path):
 
 
 def get_opsets(opset=None, min_opset=None):
-    return Pipeline(OptimizeOptions(opset=opset), min_opset).opsets
+    return create_plan(ExportOptions(opset=opset, min_opset=min_opset)).opsets
 
 
 def test_opset_29_is_chosen_only_on_request():

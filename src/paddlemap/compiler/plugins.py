@@ -12,9 +12,9 @@ from importlib import metadata, util
 from pathlib import Path
 from types import ModuleType
 
-from paddlemap.api.option_types import Plugin
 from paddlemap.core.errors import PaddlemapError, create_plugin_error
 from paddlemap.core.extensions import find_extension_modules
+from paddlemap.options.types import Plugin
 
 ENTRY_POINTS = "paddlemap.mappers"
 _file_numbers = itertools.count()

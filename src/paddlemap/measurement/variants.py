@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from pathlib import Path
 
-from paddlemap.api.pipeline import Pipeline
+from paddlemap.compiler.compilation import Compilation, Source
+from paddlemap.compiler.plan import Plan
 from paddlemap.core.errors import PaddlemapError
 from paddlemap.core.onnx_ir.graph import Graph
 from paddlemap.core.writer import model_writer
@@ -16,28 +17,28 @@ from paddlemap.imaging.agreement import METRIC_NAMES, measure_agreement
 from paddlemap.imaging.configuration import load_task_config
 from paddlemap.measurement import samples
 from paddlemap.measurement.samples import Feed, Samples
+from paddlemap.options.groups import MeasurementOptions
 from paddlemap.runtimes.loading import RUNTIMES, Model, load_model, read_signature
 from paddlemap.runtimes.onnx_runtime import create_session
 from paddlemap.verification.inputs import load_arrays
 
-type GraphFactory = Callable[[], tuple[Graph, dict[str, str]]]  # gives a new graph before any pass, and its metadata
 
-
-def get_cpu_runtime(pipeline: Pipeline) -> str | None:
+def get_cpu_runtime(plan: Plan) -> str | None:
     """Return the runtime that the target's speed can be measured on, if there is one."""
-    name = "onnxruntime" if pipeline.target.name == "onnx" else pipeline.target.name
+    name = "onnxruntime" if plan.target.name == "onnx" else plan.target.name
     return name if name in RUNTIMES else None
 
 
 class Variants:
     """`directory` holds their files for as long as they are in use."""
 
-    def __init__(self, pipeline: Pipeline, create_graph: GraphFactory, directory: Path) -> None:
-        self.pipeline, self.options, self.create_graph = pipeline, pipeline.options, create_graph
+    def __init__(self, plan: Plan, source: Source, options: MeasurementOptions, directory: Path) -> None:
+        self.plan, self.source, self.options = plan, source, options
+        self.float_plan = plan._replace(quantization=None).replace_options(fp16=False)
         self.directory, self._indices = directory, itertools.count()
 
-    def write_variant(self, pipeline: Pipeline) -> Path:
-        return self._write_model(pipeline.compile(*self.create_graph()))
+    def compile_variant(self, plan: Plan, until: str | None = None) -> Compilation:
+        return self.source.compile(plan.replace_options(dump_passes=None), until)
 
     def _write_model(self, model: ModelProtoBuilder) -> Path:
         path = self.directory / f"variant-{next(self._indices)}.onnx"
@@ -46,16 +47,19 @@ class Variants:
 
     @cached_property
     def float_path(self) -> Path:
-        return self.write_variant(self.pipeline.derive(fp16=False))
+        return self._write_model(self.compile_variant(self.float_plan).proto_builder)
 
     def load_file(self, path: Path) -> Model:
         """Load on the target's runtime. An accelerator's model runs unfused, which computes it as written."""
-        if runtime := get_cpu_runtime(self.pipeline):
+        if runtime := get_cpu_runtime(self.plan):
             return load_model(path, runtime, thread_count=self.options.threads or 0)
         return partial(create_session(path, optimize=False).run, None)
 
-    def load_variant(self, pipeline: Pipeline, load_file: Callable[[Path], Model] | None = None) -> Model:
-        path = self.write_variant(pipeline)
+    def load_variant(self, plan: Plan, load_file: Callable[[Path], Model] | None = None) -> Model:
+        return self.load_compilation(self.compile_variant(plan), load_file)
+
+    def load_compilation(self, compilation: Compilation, load_file: Callable[[Path], Model] | None = None) -> Model:
+        path = self._write_model(compilation.proto_builder)
         try:
             return (load_file or self.load_file)(path)
         finally:

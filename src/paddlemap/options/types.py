@@ -11,7 +11,7 @@ from numbers import Integral, Real
 from types import MappingProxyType, ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar, Self, cast, dataclass_transform
 
-from paddlemap.core.errors import InvalidOptionError
+from paddlemap.core.errors import InvalidOptionError, PaddlemapError
 from paddlemap.core.files.paths import PathLike
 
 type Plugin = PathLike | ModuleType
@@ -32,18 +32,38 @@ def check_paths(**paths: object) -> None:
 
 
 class Option[Accepted, Stored]:
-    """A keyword of the Python API and, if it has `help`, a command-line flag. None selects the default."""
+    """A keyword of the Python API and, if it has `help`, a command-line flag. None selects the default.
+
+    If the option is set, one condition of `needs` must hold, and none of `excludes`. A condition lists the names of
+    options that are all set, where `!name` is one that is not. `is_input` marks files that are read, which must exist
+    and which no output replaces. `is_recorded` marks an option that determines the graph and holds no path, so that a
+    file may disclose it and `verify` may apply it.
+    """
 
     expected: str
     default: Any = None
 
-    def __init__(self, help: str = "", metavar: str = "", *, group: str = "", flag: str = "") -> None:
+    def __init__(
+        self,
+        help: str = "",
+        metavar: str = "",
+        *,
+        group: str = "",
+        flag: str = "",
+        needs: Sequence[str] = (),
+        excludes: Sequence[str] = (),
+        is_input: bool = False,
+        is_recorded: bool = False,
+    ) -> None:
         self.help, self.metavar, self.group, self.flag = help, metavar, group, flag
+        self.needs, self.excludes, self.is_input, self.is_recorded = needs, excludes, is_input, is_recorded
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name, self.flag = name, self.flag or f"--{name.replace('_', '-')}"
 
     def __set__(self, options: object, value: Accepted | None) -> None:
+        if self.name in vars(options):
+            raise AttributeError(f"{self.name} is immutable; use replace()")
         if value is not None and not self.is_valid(value):
             raise InvalidOptionError(f"`{self.name}` must be {self.expected}, not {value!r:.80}.")
         vars(options)[self.name] = self.default if value is None else self.normalize(value)
@@ -57,6 +77,19 @@ class Option[Accepted, Stored]:
     def normalize(self, value: Any) -> Any:
         return value
 
+    def is_set(self, value: Any) -> bool:
+        return value is not None and value != self.default and (isinstance(value, int) or value != [])
+
+    def format_name(self) -> str:
+        return f"`{self.name}` ({self.flag})" if self.help else f"`{self.name}`"
+
+    def list_paths(self, value: Any) -> list[PathLike]:
+        return [item for item in (value if isinstance(value, list) else [value]) if is_path(item)]
+
+    def check_path_exists(self, path: PathLike) -> None:
+        if not os.path.lexists(path):
+            raise PaddlemapError(f"{os.fspath(path)} does not exist. Check {self.format_name()}.")
+
 
 class Boolean(Option[bool, bool]):
     """True by default if its flag starts with `--no-`."""
@@ -69,6 +102,9 @@ class Boolean(Option[bool, bool]):
 
     def is_valid(self, value: Any) -> bool:
         return isinstance(value, int) and value in (0, 1)
+
+    def format_name(self) -> str:
+        return f"{self.name}={not self.default} ({self.flag})"
 
 
 class Integer(Option[int, int | None]):
@@ -128,6 +164,22 @@ class FilePath(Option[PathLike, PathLike | None]):
         return is_path(value)
 
 
+class HtmlPath(FilePath):
+    expected = "a path that ends in .html"
+
+    def is_valid(self, value: Any) -> bool:
+        return is_path(value) and os.fspath(value).lower().endswith((".html", ".htm"))
+
+
+class ConfigPath(FilePath):
+    """A file or the name of a preset."""
+
+    def check_path_exists(self, path: PathLike) -> None:
+        from paddlemap.core.readers.paddle.toolkit_config import check_config_exists
+
+        check_config_exists(path)
+
+
 class Choices(Option[PathLike | Mapping[str, bool], PathLike | Mapping[str, bool] | None]):
     expected = "an ONNX file, or the `choices` of a summary's `tuning`"
 
@@ -175,6 +227,9 @@ class Plugins(ListOption[Plugin]):
 
     def is_valid_item(self, item: Any) -> bool:
         return is_path(item) or isinstance(item, ModuleType)
+
+    def check_path_exists(self, path: PathLike) -> None:
+        """It may name a module, which the plugin loader reports."""
 
 
 class DataSets(ListOption[DataSet]):
@@ -225,6 +280,8 @@ class Callback(Option[Progress, Progress]):
 class Options:
     """A set of options. Type checkers derive the constructor's keywords from the descriptors."""
 
+    implied_names: ClassVar[Collection[str]] = ()  # these hold in every condition: what the function always does
+
     if not TYPE_CHECKING:
 
         def __init__(self, **keywords):
@@ -240,14 +297,57 @@ class Options:
         members = (member for base in reversed(cls.__mro__) for member in vars(base).values())
         return {member.name: member for member in members if isinstance(member, Option)}
 
-    def get_keywords(self, options_class: type[Options]) -> dict[str, Any]:
-        """Return the options that are set here and that `options_class` declares too."""
+    def convert[Converted: Options](self, options_class: type[Converted], **changes: Any) -> Converted:
+        """Return the options that `options_class` declares too, with these changes."""
         declarations = options_class.get_declarations()
-        return {name: value for name, value in vars(self).items() if name in declarations and value != ()}
+        keywords = {name: value for name, value in vars(self).items() if name in declarations and value != ()}
+        return options_class(**keywords | changes)
 
     def replace(self, **changes: Any) -> Self:
         """Return a copy with these options changed."""
-        return type(self)(**self.get_keywords(type(self)) | changes)
+        return self.convert(type(self), **changes)
+
+    def _list_set_options(self) -> list[tuple[Option[Any, Any], Any]]:
+        pairs = ((option, vars(self)[name]) for name, option in self.get_declarations().items())
+        return [(option, value) for option, value in pairs if option.is_set(value)]
+
+    def get_recorded_values(self) -> dict[str, Any]:
+        return {option.name: value for option, value in self._list_set_options() if option.is_recorded}
+
+    def list_input_paths(self) -> list[PathLike]:
+        inputs = ((option, value) for option, value in self._list_set_options() if option.is_input)
+        return [path for option, value in inputs for path in option.list_paths(value)]
+
+    def check_requirements(self, implied_names: Collection[str] = ()) -> None:
+        """Refuse a missing input file, an option that nothing would use, and options that contradict each other."""
+        declarations, set_options = self.get_declarations(), self._list_set_options()
+        implied_names = {*implied_names, *self.implied_names}
+        set_names = {*implied_names, *(option.name for option, _ in set_options)}
+
+        def is_met(condition: str) -> bool:
+            return all((term.lstrip("!") in set_names) != term.startswith("!") for term in condition.split())
+
+        def format_condition(condition: str) -> str:
+            """Return an empty string if this function's options cannot express `condition`."""
+            terms = [term for term in condition.split() if term not in implied_names]
+            if not all(term.lstrip("!") in declarations for term in terms):
+                return ""
+            names = (
+                f"{'without' if t[0] == '!' else 'with'} {declarations[t.lstrip('!')].format_name()}" for t in terms
+            )
+            return " ".join(names).removeprefix("with ")
+
+        for option, _ in set_options:
+            if option.needs and not any(map(is_met, option.needs)):
+                alternatives = " or ".join(dict.fromkeys(filter(None, map(format_condition, option.needs))))
+                raise InvalidOptionError(f"{option.format_name()} needs {alternatives}.")
+            if conflict := next(filter(is_met, option.excludes), None):
+                raise InvalidOptionError(
+                    f"{option.format_name()} cannot be combined with {format_condition(conflict)}."
+                )
+        for option, value in set_options:
+            for path in option.list_paths(value) if option.is_input else ():
+                option.check_path_exists(path)
 
 
 def declare_keywords(function: Callable[..., Any], options_class: Any) -> Any:

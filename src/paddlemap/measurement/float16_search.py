@@ -1,4 +1,4 @@
-"""`--tune`, and `--fp16` with samples: make the pipeline's choices by running the model."""
+"""`--fp16` with samples: find the layers that must stay in float32."""
 
 from __future__ import annotations
 
@@ -8,23 +8,20 @@ from pathlib import Path
 
 import onnx
 
-from paddlemap.api.pipeline import Pipeline
-from paddlemap.api.variants import GraphFactory, Variants, get_cpu_runtime
-from paddlemap.core.errors import InvalidOptionError, PaddlemapError
-from paddlemap.core.files.temporary import create_temporary_directory
+from paddlemap.compiler.plan import Plan
+from paddlemap.core.errors import PaddlemapError
 from paddlemap.core.image_tasks.config import CLASSIFICATION, TEXT_RECOGNITION
 from paddlemap.core.passes.analysis.float16_safety import FLOAT16_MAX, is_compute_bound
-from paddlemap.core.passes.infrastructure.choices import TuningChoices
-from paddlemap.core.passes.precision.float16 import format_layer_key
+from paddlemap.core.passes.infrastructure.choices import create_tensor_keys
+from paddlemap.core.passes.precision.float16 import create_layer_keys
 from paddlemap.core.passes.precision.int8_weights import count_multiplications
-from paddlemap.core.passes.precision.quantization import list_values
 from paddlemap.core.tensors.dtypes import FLOAT32, Array
 from paddlemap.imaging.agreement import METRIC_NAMES
 from paddlemap.measurement.calibration import calibrate_graph
 from paddlemap.measurement.reference import Reference
 from paddlemap.measurement.samples import Samples
 from paddlemap.measurement.sensitivity import select_layers
-from paddlemap.measurement.tuning import DEFAULT_TIMEOUT_SECONDS, Run, TuningResult, tune_choices
+from paddlemap.measurement.variants import Variants
 from paddlemap.runtimes.loading import Model, load_model
 from paddlemap.runtimes.onnx_runtime import create_session
 from paddlemap.verification import float16_rounding
@@ -35,47 +32,15 @@ from paddlemap.verification.verifier import FLOAT16_TOLERANCE
 _RANGE_MARGIN, _ERROR_MARGIN = 4, 3
 
 
-def measure_choices(pipeline: Pipeline, create_graph: GraphFactory) -> Pipeline:
-    """Return the pipeline with the choices that measurement makes."""
-    options = pipeline.options
-    if options.tune and get_cpu_runtime(pipeline) is None:
-        raise InvalidOptionError(
-            f"--tune needs a runtime for this CPU, and the target {pipeline.target.name} has none."
-        )
-    with create_temporary_directory() as directory:
-        variants = Variants(pipeline, create_graph, directory)
-        samples, result, layer_counts = variants.load_samples(), None, None
-        if options.tune:
-            result = _tune_rewrites(variants, samples)
-            variants.pipeline = pipeline = pipeline.derive(TuningChoices(result.choices))
-        if options.fp16 and samples:
-            pipeline, layer_counts = _select_float16_layers(variants, samples)
-    pipeline = pipeline.derive(dump_passes=options.dump_passes)
-    pipeline.measured_fields = {"tuning": result, "float16_layers": layer_counts}
-    return pipeline
-
-
-def _tune_rewrites(variants: Variants, samples: Samples | None) -> TuningResult:
-    pipeline, feed = variants.pipeline, variants.get_timing_feed(samples)
-
-    def load_variant(choices: TuningChoices) -> Run:
-        return partial(variants.load_variant(pipeline.derive(choices, fp16=False)), feed)
-
-    timeout = pipeline.options.tune_timeout or DEFAULT_TIMEOUT_SECONDS
-    return tune_choices(load_variant, timeout, pipeline.options.progress)
-
-
-def _select_float16_layers(variants: Variants, samples: Samples) -> tuple[Pipeline, tuple[int, int]]:
+def select_float16_layers(variants: Variants, plan: Plan, samples: Samples) -> tuple[Plan, tuple[int, int]]:
     """Keep in float32 the nodes that overflow, and then the layers that add the most error."""
-    pipeline, options = variants.pipeline, variants.options
+    options = variants.options
     options.progress("measuring the ranges")
-    graph = variants.create_graph()[0]
-    pipeline.derive().run_passes(graph, until="convert_to_float16")
-    nodes, values = list(graph.nodes), list_values(graph)
+    graph = variants.compile_variant(plan, until="convert_to_float16").graph
+    nodes, tensor_keys, layer_keys = list(graph.nodes), create_tensor_keys(graph), create_layer_keys(graph)
     statistics = calibrate_graph(graph, variants.load_graph, samples.iterate_feeds()).compute_statistics()
-    large_values = {
-        values[index] for index, (low, high, _) in statistics.items() if max(-low, high) > FLOAT16_MAX / _RANGE_MARGIN
-    }
+    large_keys = {key for key, (low, high, _) in statistics.items() if max(-low, high) > FLOAT16_MAX / _RANGE_MARGIN}
+    large_values = {value for value, key in tensor_keys.items() if key in large_keys}
     overflowing = {i for i, node in enumerate(nodes) if not large_values.isdisjoint((*node.operands, *node.outputs))}
     gains = {
         index: count_multiplications(node)
@@ -83,9 +48,9 @@ def _select_float16_layers(variants: Variants, samples: Samples) -> tuple[Pipeli
         if is_compute_bound(node) and node.output.dtype == FLOAT32 and index not in overflowing
     }
 
-    def derive_pipeline(float16_layers: Collection[int]) -> Pipeline:
-        keys = [format_layer_key(i, nodes[i]) for i in sorted(overflowing | (gains.keys() - set(float16_layers)))]
-        return pipeline.derive(TuningChoices(pipeline.choices.overrides | dict.fromkeys(keys, False)))
+    def derive_plan(float16_layers: Collection[int]) -> Plan:
+        keys = [layer_keys[nodes[i]] for i in sorted(overflowing | (gains.keys() - set(float16_layers)))]
+        return plan._replace(choices={**(plan.choices or {}), **dict.fromkeys(keys, False)})
 
     reference = Reference(samples, load_model(variants.float_path), variants.directory)
     tolerance = Tolerance(FLOAT16_TOLERANCE / _ERROR_MARGIN, is_16_bit=True)
@@ -106,7 +71,7 @@ def _select_float16_layers(variants: Variants, samples: Samples) -> tuple[Pipeli
         )
 
     def load_variant(float16_layers: Collection[int]) -> Model:
-        return variants.load_variant(derive_pipeline(float16_layers), _load_with_float16_rounding)
+        return variants.load_variant(derive_plan(float16_layers), _load_with_float16_rounding)
 
     float16_layers = select_layers(gains, load_variant, is_accurate, reference, options.progress) if gains else set()
     if gains and not float16_layers:
@@ -114,7 +79,7 @@ def _select_float16_layers(variants: Variants, samples: Samples) -> tuple[Pipeli
             "No layer can run in float16 without changing the results on these samples. "
             "Allow a difference with --min-agreement, or leave out --fp16."
         )
-    return derive_pipeline(float16_layers), (len(float16_layers), sum(map(is_compute_bound, nodes)))
+    return derive_plan(float16_layers), (len(float16_layers), sum(map(is_compute_bound, nodes)))
 
 
 def _load_with_float16_rounding(path: Path) -> Model:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from pathlib import Path
 
-from paddlemap.api.options import VerifyOptions
 from paddlemap.core.files.small_files import write_file
 from paddlemap.core.image_tasks.config import TaskConfig, read_metadata
 from paddlemap.core.readers.paddle.locate import ModelFiles
 from paddlemap.imaging.configuration import load_task_config, read_file_metadata
+from paddlemap.options.groups import VerificationOptions
 from paddlemap.verification.image_comparison import ImageJob, compare_on_images
 from paddlemap.verification.onnx_runner import OnnxRunner
 from paddlemap.verification.report_page import create_page
@@ -20,7 +20,10 @@ MIN_ROUNDED_AGREEMENT = 0.95  # float16 and the resize in the graph both change 
 
 
 def verify_on_images(
-    files: ModelFiles, path: Path, options: VerifyOptions, compare_tensors: Callable[[VerifyOptions], Verification]
+    files: ModelFiles,
+    path: Path,
+    options: VerificationOptions,
+    compare_tensors: Callable[[VerificationOptions], Verification],
 ) -> Verification:
     """`compare_tensors` verifies the export on the `data` of the options that it gets."""
     assert options.images
@@ -60,7 +63,7 @@ def verify_on_images(
     return result
 
 
-def _select_config(files: ModelFiles, path: Path, options: VerifyOptions) -> TaskConfig:
+def _select_config(files: ModelFiles, path: Path, options: VerificationOptions) -> TaskConfig:
     """Prefer the file's metadata, which has the preprocessing for its own input shapes."""
     recorded = read_metadata(read_file_metadata(path))
     if recorded and (options.config or (recorded.task and not recorded.preprocessing_error)):

@@ -1,0 +1,67 @@
+"""The passes that convert a graph to int8, and the measured choices that they consult."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Collection, Mapping
+from types import MappingProxyType
+from typing import NamedTuple
+
+from paddlemap.core.builder.builder import Builder
+from paddlemap.core.onnx_ir.graph import Graph, Node
+from paddlemap.core.passes.infrastructure.base import Pass, graph_pass
+from paddlemap.core.passes.infrastructure.choices import create_tensor_keys
+from paddlemap.core.passes.precision import equalization
+from paddlemap.core.passes.precision.quantization import (
+    CPU_FORMAT,
+    QuantizationFormat,
+    Statistics,
+    quantize_dynamically,
+    quantize_statically,
+)
+from paddlemap.core.tensors.dtypes import Array
+
+_METADATA_KEY = "paddlemap.quantization"
+
+
+class QuantizationChoices(NamedTuple):
+    """Tensors are identified by `create_tensor_keys`, and a layer by its output."""
+
+    format: QuantizationFormat = CPU_FORMAT
+    is_dynamic: bool = False
+    layers: Collection[str] = ()
+    statistics: Mapping[str, Statistics] = MappingProxyType({})
+    channel_maxima: Mapping[str, Array] = MappingProxyType({})
+
+    def create_metadata(self) -> dict[str, str]:
+        """The scales are the graph's own constants, so the metadata has only the other choices."""
+        choices = {"dynamic": self.is_dynamic, **self.format._asdict(), "layers": sorted(self.layers)}
+        return {_METADATA_KEY: json.dumps(choices, ensure_ascii=False)}
+
+
+def create_quantization_passes(choices: QuantizationChoices) -> list[Pass]:
+    @graph_pass
+    def equalize_channels(graph: Graph, g: Builder) -> bool:
+        """Conv(Relu(Conv(x, a)), b)  =>  Conv(Relu(Conv(x, a * s)), b / s), so that one scale fits all channels"""
+        maxima = choices.channel_maxima
+        equalization.equalize_channels(
+            graph, {x: maxima[key] for x, key in create_tensor_keys(graph).items() if key in maxima}
+        )
+        return bool(maxima)
+
+    @graph_pass
+    def quantize_to_int8(graph: Graph, g: Builder) -> None:
+        """Convert the selected layers to int8."""
+        keys, layers = create_tensor_keys(graph), set(choices.layers)
+
+        def is_selected(node: Node) -> bool:
+            return keys[node.output] in layers
+
+        if choices.is_dynamic:
+            quantize_dynamically(graph, g, is_selected, choices.format)
+        else:
+            statistics = {value: choices.statistics[key] for value, key in keys.items() if key in choices.statistics}
+            quantize_statically(graph, g, statistics, is_selected, choices.format)
+        graph.prune()
+
+    return [equalize_channels, quantize_to_int8]

@@ -1,0 +1,39 @@
+"""Find the pass that makes a model fail a check."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from paddlemap.compiler.compilation import Source
+from paddlemap.compiler.plan import Plan
+from paddlemap.core.errors import PaddlemapError
+from paddlemap.core.files.temporary import create_temporary_directory
+from paddlemap.core.writer import model_writer
+from paddlemap.core.writer.serializer import ModelProtoBuilder
+
+
+@contextmanager
+def write_temporary_model(proto_builder: ModelProtoBuilder) -> Iterator[Path]:
+    with create_temporary_directory() as directory:
+        model_writer.write_model(proto_builder, directory / "export.onnx")
+        yield directory / "export.onnx"
+
+
+def find_faulty_pass(source: Source, plan: Plan, fails: Callable[[Path], bool], start: int = 0) -> str | None:
+    """Return the first pass after which `fails` is true of the file, given that it is after all of them.
+
+    Return None if the model fails with only the first `start` passes, which always run, or if a trial raises.
+    """
+    plan, names = plan.replace_options(dump_passes=None), list(plan.list_passes())
+
+    def fails_with_first(pass_count: int) -> bool:
+        with write_temporary_model(source.compile(plan.disable_pass(*names[pass_count:])).proto_builder) as path:
+            return fails(path)
+
+    with suppress(PaddlemapError):
+        if names[start:] and not fails_with_first(start):
+            return names[bisect.bisect_left(range(len(names)), True, lo=start + 1, key=fails_with_first) - 1]
+    return None

@@ -1,0 +1,29 @@
+"""Compile an ONNX file from any converter."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from paddlemap.compiler.compilation import Compilation, LoweredModel, run_passes
+from paddlemap.compiler.plan import Plan
+from paddlemap.core.onnx_format.graph_protos import get_metadata
+from paddlemap.core.readers.onnx.model_file import OnnxFile
+from paddlemap.core.readers.onnx.reader import Edits, read_graph
+
+
+class OnnxSource:
+    def __init__(self, path: Path) -> None:
+        self.file = OnnxFile(path)
+        self.paths = list(self.file.files)
+
+    def lower(self, plan: Plan) -> LoweredModel:
+        options = plan.options
+        opsets = plan.target.opsets if options.opset is None else range(options.opset, options.opset + 1)
+        edits = Edits(options.input_shape, options.inputs, options.outputs)
+        graph = read_graph(self.file, opsets, plan.create_builder, edits)
+        # Listed before the passes hoist values out of loops, where --outputs cannot address them.
+        names = [value.name for node in graph.nodes for value in node.outputs if value.name]
+        return LoweredModel(plan, graph, get_metadata(self.file.model), names)
+
+    def compile(self, plan: Plan, until: str | None = None) -> Compilation:
+        return run_passes(self.lower(plan), until)

@@ -1,0 +1,187 @@
+"""The options that several functions take. A keyword, its type, its checks and its flag derive from one declaration."""
+
+from __future__ import annotations
+
+from paddlemap.core.targets import TARGET_NAMES
+from paddlemap.options.types import (
+    Boolean,
+    Callback,
+    Choice,
+    Choices,
+    ConfigPath,
+    DataSets,
+    FilePath,
+    FilePaths,
+    HtmlPath,
+    Integer,
+    Name,
+    Names,
+    Options,
+    Plugins,
+    PositiveInteger,
+    PositiveNumber,
+    Ratio,
+    Renames,
+    Shapes,
+)
+
+RUNTIME, EDITS, PASSES, VERIFICATION = "runtime", "edits", "passes", "verification"
+SAMPLES, TUNING = "samples", "tuning"
+_READS_CONFIG = ("images", "data", "export", "quantize", "verify")
+_RUNS_SAMPLES = ("verify", "tune", "fp16", "quantize", "toolchain")
+
+
+class PluginOptions(Options):
+    plugins: Plugins = Plugins(
+        "load mappers, passes and targets; repeatable", "FILE|MODULE", flag="--plugin", is_input=True
+    )
+
+
+class ModelOptions(PluginOptions):
+    input_shape: Shapes = Shapes(
+        "set an input's dimensions: a number is static, a name or -1 is dynamic; repeatable",
+        "NAME=1,3,H,W",
+        is_recorded=True,
+    )
+    progress: Callback = Callback()
+
+
+class PaddleModelOptions(ModelOptions):
+    params: FilePath = FilePath("the weight file, if it is not beside the program", "FILE")
+
+
+class TargetOptions(ModelOptions):
+    target: Name = Name(
+        f"one of {', '.join(TARGET_NAMES)}, or a plugin's (default: onnx)", "NAME", group=RUNTIME, is_recorded=True
+    )
+
+
+class ImageOptions(Options):
+    config: ConfigPath = ConfigPath(
+        "the toolkit's YAML file (default: the model's), or ppocr-det, ppocr-rec, ppocr-cls or imagenet",
+        "FILE|PRESET",
+        group=SAMPLES,
+        needs=_READS_CONFIG,
+        is_input=True,
+    )
+    labels: FilePath = FilePath(
+        "a character dictionary or class list, one entry a line",
+        "FILE",
+        group=SAMPLES,
+        needs=_READS_CONFIG,
+        is_input=True,
+    )
+    images: FilePath = FilePath(
+        "compare the task's results on the images in this directory",
+        "DIR",
+        group=SAMPLES,
+        needs=_RUNS_SAMPLES,
+        is_input=True,
+    )
+
+
+class SampleOptions(ImageOptions):
+    min_agreement: Ratio = Ratio(
+        "the lowest agreement on the samples that passes, from 0 to 1",
+        "X",
+        group=SAMPLES,
+        needs=("images verify", "images fp16", "data fp16", "images quantize", "data quantize"),
+    )
+    data: DataSets = DataSets(
+        "an array for each input, to measure or verify on; repeatable",
+        "FILE.npz",
+        group=SAMPLES,
+        needs=_RUNS_SAMPLES,
+        excludes=("images verify",),
+        is_input=True,
+    )
+
+
+class TimingOptions(SampleOptions):
+    threads: PositiveInteger = PositiveInteger(
+        "the thread count to time with (default: all cores)", "N", group=TUNING, needs=("tune", "quantize")
+    )
+    tune_timeout: PositiveNumber = PositiveNumber(
+        "stop timing after this long (default: 120)", "SECONDS", group=TUNING, needs=("tune", "quantize")
+    )
+
+
+class VerificationOptions(SampleOptions, PaddleModelOptions):
+    tolerance: PositiveNumber = PositiveNumber(
+        "the largest relative error (default: 0.001; 0.03 for float16)", "X", group=VERIFICATION, needs=("verify",)
+    )
+    python: FilePath = FilePath(
+        "the Python that has Paddle (default: this one)", "PATH", group=VERIFICATION, needs=("verify",)
+    )
+    runtime: Choice = Choice(
+        "the runtime for --images", "onnxruntime|openvino|opencv|mnn", group=SAMPLES, needs=("images verify",)
+    )
+    report: HtmlPath = HtmlPath(
+        "write a page with both results for the worst images", "FILE.html", group=SAMPLES, needs=("images verify",)
+    )
+
+
+class GraphOptions(TargetOptions):
+    opset: Integer = Integer("use exactly this opset, or refuse", "N", group=RUNTIME, is_recorded=True)
+    inputs: Names = Names(
+        "extract the subgraph that starts at these tensors",
+        "A,B",
+        group=EDITS,
+        excludes=("preprocess", "postprocess", "images verify"),
+        is_recorded=True,
+    )
+    outputs: Names = Names(
+        "extract the subgraph that ends at these tensors",
+        "A,B",
+        group=EDITS,
+        excludes=("postprocess", "images verify"),
+        is_recorded=True,
+    )
+    rename: Renames = Renames("rename a tensor; repeatable", "OLD=NEW", group=EDITS, is_recorded=True)
+    partition: Boolean = Boolean("write the accelerator's and the host's parts, and a manifest", group=RUNTIME)
+    data_name: Name = Name()
+
+
+class PassOptions(GraphOptions):
+    index_dtype: Choice = Choice(
+        "for the indices of TopK, ArgMax and ArgMin", "int64|int32|float32", group=RUNTIME, is_recorded=True
+    )
+    fp16: Boolean = Boolean(
+        "store and compute in float16; graph inputs and outputs stay float32", group=RUNTIME, is_recorded=True
+    )
+    op_info: FilePaths = FilePaths(
+        "check custom nodes against this Ascend op-info file; repeatable", "FILE", group=RUNTIME, is_input=True
+    )
+    tune_from: Choices = Choices("repeat the measured choices that this file records", "FILE.onnx", group=TUNING)
+    optimize: Boolean = Boolean("run no optimization pass", group=PASSES, flag="--no-optimize", is_recorded=True)
+
+
+class PassDebugOptions(Options):
+    list_passes: Boolean = Boolean("list the passes that these options select, and convert nothing", group=PASSES)
+    disable_pass: Names = Names("skip this pass; repeatable", "NAME", group=PASSES, is_recorded=True)
+    time_passes: Boolean = Boolean("report the time that each pass takes", group=PASSES)
+    dump_passes: FilePath = FilePath("write the model here after each pass that changes it", "DIR", group=PASSES)
+
+
+class NmsOptions(Options):
+    static_nms: Boolean = Boolean(
+        "pad the detections of NMS to keep_top_k rows for each image", group=RUNTIME, is_recorded=True
+    )
+
+
+class LoweringOptions(NmsOptions):
+    min_opset: Integer = Integer(is_recorded=True)
+    preprocess: Boolean = Boolean(
+        "take one uint8 RGB image, and preprocess it in the graph", group=EDITS, excludes=("verify !images",)
+    )
+    postprocess: Boolean = Boolean(
+        "return the best classes, the decoded text or the mask", group=EDITS, excludes=("verify !images",)
+    )
+
+
+class CompilerOptions(LoweringOptions, PassDebugOptions, PassOptions, ImageOptions):
+    """The options that a plan reads."""
+
+
+class MeasurementOptions(TimingOptions, ModelOptions):
+    """The options that the searches and the check on a runtime read."""
