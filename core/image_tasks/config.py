@@ -7,11 +7,27 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from paddlemap.core.errors import PaddlemapError, escape_control_characters
-from paddlemap.core.image_tasks.steps import CenterCrop, Normalize, Pad, Resize, Step, check_step, get_static_size
+from paddlemap.core.image_tasks.steps import (
+    STEP_TYPES,
+    Normalize,
+    Pad,
+    Resize,
+    Step,
+    check_step,
+    count_channels,
+    get_static_size,
+)
 
 CLASSIFICATION, DETECTION, SEGMENTATION = "classification", "detection", "segmentation"
 TEXT_DETECTION, TEXT_RECOGNITION = "text_detection", "text_recognition"
-TASKS = (CLASSIFICATION, DETECTION, SEGMENTATION, TEXT_DETECTION, TEXT_RECOGNITION)
+TABLE_STRUCTURE, FORMULA_RECOGNITION, UNWARPING = "table_structure", "formula_recognition", "unwarping"
+KEYPOINT_DETECTION, ANOMALY_DETECTION = "keypoint_detection", "anomaly_detection"
+MULTILABEL_CLASSIFICATION, FEATURE_EXTRACTION = "multilabel_classification", "feature_extraction"
+_TASKS_WITH_GEOMETRY = (TABLE_STRUCTURE, FORMULA_RECOGNITION, KEYPOINT_DETECTION)  # a plain resize would be wrong
+TASKS = (
+    *(CLASSIFICATION, DETECTION, SEGMENTATION, TEXT_DETECTION, TEXT_RECOGNITION),
+    *(*_TASKS_WITH_GEOMETRY, UNWARPING, ANOMALY_DETECTION, MULTILABEL_CLASSIFICATION, FEATURE_EXTRACTION),
+)
 TOP_COUNT = 5  # the number of classes that postprocessing returns
 IMAGE_INPUT = "image"  # the only input of a file with embedded preprocessing
 SIZE_INPUTS = ("im_shape", "scale_factor")  # PaddleDetection's: the resized (height, width), and their ratios
@@ -19,8 +35,10 @@ SIZE_INPUTS = ("im_shape", "scale_factor")  # PaddleDetection's: the resized (he
 _TASK, _LABELS = "paddlemap.task", "paddlemap.labels"
 _PREPROCESSING, _POSTPROCESSING = "paddlemap.preprocessing", "paddlemap.postprocessing"
 METADATA_KEYS = (_TASK, _LABELS, _PREPROCESSING, _POSTPROCESSING, "character")
-_STEP_TYPES: dict[str, Any] = {step_type.__name__: step_type for step_type in (Resize, CenterCrop, Normalize, Pad)}
+_STEP_TYPES: dict[str, Any] = {step_type.__name__: step_type for step_type in STEP_TYPES}
 _THRESHOLDS = {DETECTION: ("box_threshold",), TEXT_DETECTION: ("pixel_threshold", "box_threshold", "unclip_ratio")}
+_THRESHOLDS[MULTILABEL_CLASSIFICATION] = ("label_threshold",)
+_FLAGS = ("has_polygons", "has_padded_cells")  # recorded only if true
 
 
 class TaskConfig(NamedTuple):
@@ -33,6 +51,9 @@ class TaskConfig(NamedTuple):
     box_threshold: float = 0.5
     pixel_threshold: float = 0.3
     unclip_ratio: float = 1.5
+    has_polygons: bool = False  # a text detector's regions are curved, as on a seal
+    has_padded_cells: bool = False  # a table's cells are fractions of the padded square, not of the image
+    label_threshold: float = 0.5
     embeds_preprocessing: bool = False
     embeds_postprocessing: bool = False
     preprocessing_error: str = ""  # why `steps` is unknown
@@ -56,6 +77,9 @@ class TaskConfig(NamedTuple):
         static_height, static_width = get_static_size(self.steps)
         if self.preprocessing_error or (height in (None, static_height) and width in (None, static_width)):
             return self
+        if height and width and self.task in _TASKS_WITH_GEOMETRY:
+            message = f"The preprocessing does not give the input its static size, {height} by {width}."
+            return self._replace(preprocessing_error=message)
         steps: list[Step] = [step for step in self.steps if isinstance(step, Normalize)]
         if resize and resize.rule == "text_line":
             size = (height or resize.size[0], width or resize.size[1], width or resize.size[2])
@@ -80,6 +104,7 @@ def write_metadata(config: TaskConfig) -> dict[str, str]:
         )
     if config.task:
         thresholds = {name: getattr(config, name) for name in _THRESHOLDS.get(config.task, ())}
+        thresholds |= {name: True for name in _FLAGS if getattr(config, name)}
         metadata[_POSTPROCESSING] = json.dumps({"in_graph": config.embeds_postprocessing, **thresholds})
     return metadata
 
@@ -96,6 +121,7 @@ def read_metadata(metadata: Mapping[str, str]) -> TaskConfig | None:
         thresholds: dict[str, Any] = {
             name: float(postprocessing[name]) for name in _THRESHOLDS.get(task, ()) if name in postprocessing
         }
+        thresholds |= {name: bool(postprocessing.get(name)) for name in _FLAGS}
         config = TaskConfig(
             task, tuple(labels), embeds_postprocessing=bool(postprocessing.get("in_graph")), **thresholds
         )
@@ -121,7 +147,7 @@ def _read_step(fields: dict[str, Any]) -> Step:
     return step
 
 
-def find_image_input(inputs: Sequence[tuple[str, Sequence[object] | None]]) -> int:
+def find_image_input(inputs: Sequence[tuple[str, Sequence[object] | None]], steps: tuple[Step, ...] = ()) -> int:
     """Return the index of the image among the (name, shape) of a model's inputs. The others must be SIZE_INPUTS."""
     indices = [index for index, (name, _) in enumerate(inputs) if name not in SIZE_INPUTS]
     if len(indices) != 1:
@@ -129,9 +155,11 @@ def find_image_input(inputs: Sequence[tuple[str, Sequence[object] | None]]) -> i
         message = f"Preprocessing supplies one image, im_shape and scale_factor, but the model's inputs are: {names}."
         raise PaddlemapError(escape_control_characters(message))
     name, shape = inputs[indices[0]]
+    channel_count = count_channels(steps)
     static_dims = [dim if isinstance(dim, int) and dim > 0 else None for dim in shape or ()]
-    if len(static_dims) != 4 or static_dims[0] not in (None, 1) or static_dims[1] not in (None, 3):
+    if len(static_dims) != 4 or static_dims[0] not in (None, 1) or static_dims[1] not in (None, channel_count):
         shape_text = ", ".join(str(dim or "?") for dim in static_dims)
-        message = f"Preprocessing supplies [1, 3, height, width], but the input {name} has the shape [{shape_text}]."
+        expected_shape = f"[1, {channel_count}, height, width]"
+        message = f"Preprocessing supplies {expected_shape}, but the input {name} has the shape [{shape_text}]."
         raise PaddlemapError(escape_control_characters(message))
     return indices[0]

@@ -6,39 +6,60 @@ from collections.abc import Sequence
 
 from paddlemap.core.image_tasks import config as tasks
 from paddlemap.core.image_tasks.config import TaskConfig
+from paddlemap.core.image_tasks.runtime_snippets import get_runtime_code
+from paddlemap.core.image_tasks.task_snippets import list_result_lines
+from paddlemap.core.onnx_format.graph_protos import Tensor
 
-_LOAD_LABELS = 'labels = json.loads(session.get_modelmeta().custom_metadata_map["paddlemap.labels"])'
 
-
-def create_snippet(config: TaskConfig, path: str, input_names: Sequence[str]) -> str:
+def create_snippet(
+    config: TaskConfig, path: str, input_names: Sequence[str], outputs: Sequence[Tensor], target: str
+) -> str:
     """Return a program for a file that contains its preprocessing, else an empty string."""
     if not config.embeds_preprocessing or len(input_names) != 1:
         return ""
-    is_decoded = config.embeds_postprocessing or config.task == tasks.DETECTION
-    uses_labels = bool(config.labels) and is_decoded and config.task != tasks.SEGMENTATION
-    run = f'session.run(None, {{{_quote(input_names[0])}: cv2.imread("image.jpg", cv2.IMREAD_COLOR_RGB)}})'
-    lines = [
-        f"import {'json, ' if uses_labels else ''}cv2, onnxruntime",
-        f"session = onnxruntime.InferenceSession({_quote(path)})",
-        *([_LOAD_LABELS] if uses_labels else []),
+    runtime, result_lines = get_runtime_code(target), list_result_lines(config) or _list_lines(config, outputs)
+    uses_labels = any("labels[" in line for line in result_lines)
+    modules = {"cv2", *runtime.modules, *(("json", *runtime.metadata_modules) if uses_labels else ())}
+    templates = [
+        f"import {', '.join(sorted(modules))}",
+        'image = cv2.cvtColor(cv2.imread("image.jpg"), cv2.COLOR_BGR2RGB)',
+        *runtime.load_lines,
+        *[f'labels = json.loads({runtime.metadata_expression}["paddlemap.labels"])'] * uses_labels,
+        f"outputs = {runtime.run_expression}",
     ]
-    label = "labels[int(i)]" if uses_labels else "int(i)"
+    output_names = f"[{', '.join(_quote(output.name) for output in outputs)}]"
+    fields = {"path": _quote(path), "input_name": _quote(input_names[0]), "output_names": output_names}
+    return "\n".join([*(template.format(**fields) for template in templates), *result_lines])
+
+
+def _list_lines(config: TaskConfig, outputs: Sequence[Tensor]) -> list[str]:
+    """Return the lines that print the result, from `outputs`, `labels` and `image`."""
+    label = "labels[int(i)]" if config.labels else "int(i)"
     if config.task == tasks.DETECTION:
-        lines += [
-            f"rows = {run}[0].tolist()",
-            f"print([({label}, score, box) for i, score, *box in rows if score > {config.box_threshold}])",
-        ]
-    elif config.task == tasks.TEXT_DETECTION:
-        lines[1:] = [*lines[1:], *_create_region_lines(config, _quote(input_names[0]))]
-    elif config.task == tasks.SEGMENTATION and is_decoded:
-        lines += [f"(mask,) = {run}", "print(mask.shape, mask.max())"]
-    elif config.task == tasks.TEXT_RECOGNITION and uses_labels:
-        lines += [f"label_ids, scores = {run}", f'print("".join({label} for i in label_ids))']
-    elif is_decoded:
-        lines += [f"label_ids, scores = {run}", f"print([({label}, float(s)) for i, s in zip(label_ids, scores)])"]
-    else:
-        lines += [f"print({run})"]
-    return "\n".join(lines)
+        return _list_detection_lines(config, outputs, label)
+    if config.task == tasks.TEXT_DETECTION:
+        return _create_region_lines(config)
+    if not config.embeds_postprocessing:
+        return ["print(outputs)"]
+    if config.task == tasks.SEGMENTATION:
+        return ["(mask,) = outputs", "print(mask.shape, mask.max())"]
+    if config.task == tasks.TEXT_RECOGNITION and config.labels:
+        return ["label_ids, scores = outputs", f'print("".join({label} for i in label_ids))']
+    return ["label_ids, scores = outputs", f"print([({label}, float(s)) for i, s in zip(label_ids, scores)])"]
+
+
+def _list_detection_lines(config: TaskConfig, outputs: Sequence[Tensor], label: str) -> list[str]:
+    """A layout model appends one or two columns that give the reading order."""
+    if len(outputs[0].shape) != 2:  # exported without NMS
+        return ["print(outputs)"]
+    column_count = outputs[0].shape[1]
+    sort_key = {7: "row[6]", 8: "(row[6], -row[7])"}.get(column_count if isinstance(column_count, int) else 0)
+    rows = f"sorted(outputs[0].tolist(), key=lambda row: {sort_key})" if sort_key else "outputs[0].tolist()"
+    box = "box[:4]" if sort_key else "box" if isinstance(column_count, int) else "box[: len(box) // 4 * 4]"
+    return [
+        f"rows = {rows}",
+        f"print([({label}, score, {box}) for i, score, *box in rows if score > {config.box_threshold}])",
+    ]
 
 
 def _quote(text: str) -> str:
@@ -46,11 +67,10 @@ def _quote(text: str) -> str:
     return literal if '"' in text or "'" in text else f'"{literal[1:-1]}"'
 
 
-def _create_region_lines(config: TaskConfig, input_name: str) -> list[str]:
+def _create_region_lines(config: TaskConfig) -> list[str]:
     """DB's postprocessing, with the score of a region taken over its rectangle."""
     return [
-        'image = cv2.imread("image.jpg", cv2.IMREAD_COLOR_RGB)',
-        f"scores = session.run(None, {{{input_name}: image}})[0][0, 0]",
+        "scores = outputs[0][0, 0]",
         f'contours, _ = cv2.findContours((scores > {config.pixel_threshold}).astype("uint8"), '
         "cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)",
         "for center, (w, h), angle in map(cv2.minAreaRect, contours):",

@@ -13,8 +13,20 @@ type Channels = tuple[float, float, float]
 
 MAX_SIDE = 16384  # of a size in a configuration
 INTERPOLATIONS = ("nearest", "linear", "cubic", "area", "lanczos")  # in the order of OpenCV's flags
-RESIZE_RULES = ("fixed", "short_side", "long_side", "fit", "limit_max", "limit_min", "text_line")
+RESIZE_RULES = (
+    "fixed",
+    "short_side",
+    "long_side",
+    "fit",
+    "limit_max",
+    "limit_min",
+    "text_line",
+    "long_side_floor",
+    "short_side_floor",
+    "thumbnail",
+)
 RESIZE_BACKENDS = ("opencv", "opencv_float", "pillow")
+LUMA_WEIGHTS = (19595, 38470, 7471)  # Pillow's for RGB, in units of 2**-16
 _MAX_TEXT_DETECTION_SIDE = 4000  # PaddleX's max_side_limit
 
 
@@ -23,7 +35,8 @@ class Resize(NamedTuple):
 
     fixed: (height, width). short_side, long_side: (length,) of that side. fit: (short, long) upper bounds.
     limit_max, limit_min: (length,) that bounds the long side from above or the short side from below.
-    text_line: (height, padded width, maximum width).
+    text_line: (height, padded width, maximum width). short_side_floor, long_side_floor: the other side is rounded down.
+    thumbnail: (height, width) upper bounds, as Pillow's method of that name has.
     """
 
     rule: str
@@ -55,7 +68,38 @@ class Pad(NamedTuple):
     value: Channels = (0.0, 0.0, 0.0)
 
 
-type Step = Resize | CenterCrop | Normalize | Pad
+class CenterPad(NamedTuple):
+    """Pad all sides with black, to at least `height` and `width`."""
+
+    height: int
+    width: int
+
+
+class CropMargin(NamedTuple):
+    """Crop to the pixels whose luma is below `threshold`, once the image's range is stretched to 0 to 255."""
+
+    threshold: int = 200
+
+
+class Warp(NamedTuple):
+    """Sample `height` by `width` pixels linearly, with black outside the image.
+
+    The image's width fills the result and its center is kept. With `is_unbiased` both sides do, from corner to corner.
+    """
+
+    height: int
+    width: int
+    is_unbiased: bool = False
+
+
+class Grayscale(NamedTuple):
+    """Replace the channels with their weighted sum. The model then takes one channel."""
+
+    weights: Channels
+
+
+type Step = Resize | CenterCrop | Normalize | Pad | CenterPad | CropMargin | Warp | Grayscale
+STEP_TYPES = (Resize, CenterCrop, Normalize, Pad, CenterPad, CropMargin, Warp, Grayscale)
 
 
 class Arithmetic(NamedTuple):
@@ -79,11 +123,13 @@ INTEGERS = Arithmetic()
 
 
 def compute_output_size(step: Step, height: Any, width: Any, math: Arithmetic = INTEGERS) -> tuple[Any, Any]:
-    """Return the height and the width of the image after `step`."""
-    if isinstance(step, Normalize):
+    """Return the height and the width of the image after `step`. For CropMargin, these are upper bounds."""
+    if isinstance(step, (Normalize, Grayscale, CropMargin)):
         return height, width
-    if isinstance(step, CenterCrop):
+    if isinstance(step, (CenterCrop, Warp)):
         return step.height, step.width
+    if isinstance(step, CenterPad):
+        return math.maximum(height, step.height), math.maximum(width, step.width)
     if isinstance(step, Pad):
         sides = [
             math.maximum(side, bound) if bound else side for side, bound in ((height, step.height), (width, step.width))
@@ -105,6 +151,12 @@ def _compute_scaled_size(step: Resize, height: Any, width: Any, math: Arithmetic
         line_height, padded_width, max_width = step.size
         canvas_width = math.minimum(math.maximum(math.divide(width * line_height, height), padded_width), max_width)
         return [line_height, math.minimum(math.divide_up(width * line_height, height), canvas_width)]
+    if step.rule == "long_side_floor":
+        return [math.maximum(math.divide(x * step.size[0], math.maximum(height, width)), 1) for x in (height, width)]
+    if step.rule == "short_side_floor":
+        return [math.divide(side * step.size[0], math.minimum(height, width)) for side in (height, width)]
+    if step.rule == "thumbnail":
+        return _compute_thumbnail_size(step, height, width, math)
 
     def scale_sides(length: int, reference: Any) -> list[Any]:
         return [math.maximum(math.divide_nearest(side * length, reference), 1) for side in (height, width)]
@@ -115,6 +167,20 @@ def _compute_scaled_size(step: Resize, height: Any, width: Any, math: Arithmetic
     if step.rule == "long_side":
         return by_long_side
     return list(map(math.minimum, by_long_side, scale_sides(step.size[0], math.minimum(height, width))))
+
+
+def _compute_thumbnail_size(step: Resize, height: Any, width: Any, math: Arithmetic) -> list[Any]:
+    """Pillow rounds the free side to the nearest aspect ratio, width over height, and a tie down."""
+    max_height, max_width = step.size
+    lower_height = math.divide(height * max_width, width)
+    # The quotient q rounds up if it exceeds the harmonic mean of its two neighbors.
+    excess = height * max_width * (lower_height * 2 + 1) - width * lower_height * (lower_height + 1) * 2
+    fitted_height = lower_height + math.minimum(math.maximum(excess, 0), 1)
+    fitted_width = math.maximum(math.divide(width * max_height * 2 + height - 1, height * 2), 1)
+    return [
+        math.minimum(math.minimum(height, max_height), fitted_height),
+        math.minimum(math.minimum(width, max_width), fitted_width),
+    ]
 
 
 def _compute_limited_size(step: Resize, height: Any, width: Any, math: Arithmetic) -> tuple[Any, Any]:
@@ -135,14 +201,18 @@ def get_static_size(steps: tuple[Step, ...]) -> tuple[int | None, int | None]:
     size: tuple[int | None, int | None] = None, None
     bounds = (MAX_SIDE + 1, MAX_SIDE + 1)  # no step pads to this size
     for step in steps:
-        if isinstance(step, CenterCrop) or (isinstance(step, Resize) and step.rule == "fixed"):
+        if isinstance(step, CropMargin):
+            size = None, None
+        elif isinstance(step, Resize) and step.rule == "thumbnail":
+            size, bounds = (None, None), (step.size[0], step.size[1])
+        elif isinstance(step, (CenterCrop, Warp)) or (isinstance(step, Resize) and step.rule == "fixed"):
             size = bounds = compute_output_size(step, 1, 1)
         elif isinstance(step, Resize) and step.rule == "text_line":
             size, bounds = (step.size[0], None), (step.size[0], step.size[2])
         elif isinstance(step, Resize):
             bound = step.size[-1] if step.rule in ("fit", "long_side") and step.multiple == 1 else MAX_SIDE + 1
             size, bounds = (None, None), (bound, bound)
-        elif isinstance(step, Pad):
+        elif isinstance(step, (Pad, CenterPad)):
             padded = compute_output_size(step, *bounds)
             height, width = (
                 padded[axis] if size[axis] or bounds[axis] <= minimum else None
@@ -150,6 +220,10 @@ def get_static_size(steps: tuple[Step, ...]) -> tuple[int | None, int | None]:
             )
             size, bounds = (height, width), padded
     return size
+
+
+def count_channels(steps: tuple[Step, ...]) -> int:
+    return 1 if any(isinstance(step, Grayscale) for step in steps) else 3
 
 
 def check_step(step: Step) -> None:
@@ -160,13 +234,15 @@ def check_step(step: Step) -> None:
     elif isinstance(step, Pad):
         numbers, sizes = [*step.value], [step.height or 1, step.width or 1, step.multiple]
         is_valid = len(step.value) == 3
-    elif isinstance(step, CenterCrop):
-        numbers, sizes, is_valid = [], [*step], True
+    elif isinstance(step, Grayscale):
+        numbers, sizes, is_valid = [*step.weights], [], len(step.weights) == 3
+    elif not isinstance(step, Resize):
+        numbers, sizes, is_valid = [], [*step[:2]], True
     else:
         numbers, sizes = [], [*step.size, step.multiple]
         is_valid = (
             step.rule in RESIZE_RULES
-            and len(step.size) == {"fixed": 2, "fit": 2, "text_line": 3}.get(step.rule, 1)
+            and len(step.size) == {"fixed": 2, "fit": 2, "thumbnail": 2, "text_line": 3}.get(step.rule, 1)
             and step.interpolation in INTERPOLATIONS
             and step.backend in RESIZE_BACKENDS
         )

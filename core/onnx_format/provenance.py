@@ -29,6 +29,14 @@ class Provenance(NamedTuple):
         return cls(renamed, metadata.get(_INDEX_DTYPE, "int64"), STATIC_NMS_KEY in metadata)
 
 
+def read_target_name(metadata: Mapping[str, str]) -> str:
+    """Return the name of the target that an export records, or that of the default target."""
+    try:
+        return str(json.loads(metadata.get(OPTIONS_KEY, "{}")).get("target") or "onnx")
+    except (ValueError, AttributeError, RecursionError):
+        return "onnx"
+
+
 def record_edits(metadata: Mapping[str, str], rename: Mapping[str, str], index_dtype: str) -> dict[str, str]:
     """Return `metadata` with these edits merged into any earlier ones."""
     metadata = dict(metadata)

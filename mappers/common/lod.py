@@ -9,7 +9,6 @@ from paddlemap.core.paddle_ir.lod import parse_lod_name
 from paddlemap.core.tensors.dtypes import INT32, INT64, DType
 from paddlemap.mappers.common.indices import align_to_axis
 from paddlemap.mappers.common.windows import emit_int_max, emit_int_min
-from paddlemap.mappers.detection.selection import select_top, sort_ascending
 
 type Lod = list[Value] | None  # the offsets of each level, the outermost first
 
@@ -124,7 +123,7 @@ class Sequences(Batch):
         if self.has_bounded_padding or "Loop" in g.avoid:
             y = compute(self)
             return y[0] if steps is None else g.Gather(flatten_steps(y), steps * self.count + self.row_coordinates[0])
-        sorted_lengths, order = select_top(g, self.lengths, -1)
+        sorted_lengths, order = g.TopK(self.lengths, [self.count], axis=0)
         count, row_count = g.cast(self.count, INT64), self.offsets[-1]
         max_padded_rows = emit_int_max(g, row_count, 1) * _MAX_PADDING_FACTOR
 
@@ -141,7 +140,8 @@ class Sequences(Batch):
 
         initial_values = [g.const(0), g.full([0, *row_shape], 0, dtype), g.full([0, 2], 0, INT64)]
         _, rows, locations = g.Loop(run_group, initial_values, condition=count > 0)
-        locations = g.Gather(locations, sort_ascending(g, order)[1])  # each sequence's first row and its stride
+        ranks = g.ScatterElements(order, order, g.arange(self.count))
+        locations = g.Gather(locations, ranks)  # each sequence's first row and its stride
         if steps is None:
             return g.Gather(rows, g.reshape(locations[:, 0], [self.count]))
         return g.Gather(rows, self.repeat_rows(locations[:, 0]) + self.repeat_rows(locations[:, 1]) * steps)

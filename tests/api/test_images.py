@@ -25,6 +25,7 @@ from paddlemap.runtimes.loading import load_model
 from paddlemap.tools.cli import main
 from paddlemap.verification import image_verification
 from paddlemap.verification.divergence import NO_DIVERGENCE_NOTE
+from paddlemap.verification.image_comparison import Probe
 from paddlemap.verification.image_summary import ImageVerification
 from paddlemap.verification.verifier import Verification
 from tests import image_models
@@ -217,11 +218,13 @@ def test_tensor_mismatch_fails_unless_rounding_or_min_agreement(
     models, tmp_path, monkeypatch, note, min_agreement, expected
 ):
     summary = ImageVerification("classification", "top-1", "", 1.0, 0.99, 1, 1, 0.0, 1, [], [])
-    monkeypatch.setattr(image_verification, "compare_on_images", lambda *_: (summary, {"a.png": {"x": 0}}, []))
+    monkeypatch.setattr(
+        image_verification, "compare_on_images", lambda *_: (summary, [Probe("a.png", {"x": 0}, None, 0)], [])
+    )
     mismatch = Verification(False, "", "", 1e-3, [], [], None, [note])
     paddlemap.export(models["classification"], tmp_path / "out.onnx")
     options = VerifyOptions(images=tmp_path, min_agreement=min_agreement)
-    result = image_verification.verify_on_images(None, tmp_path / "out.onnx", options, lambda _: mismatch)
+    result = image_verification.verify_on_images(None, tmp_path / "out.onnx", options, lambda _: mismatch, ("", ""))
     assert result.passed == expected
 
 

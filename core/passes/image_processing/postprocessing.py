@@ -6,6 +6,7 @@ from paddlemap.core.builder.builder import Builder
 from paddlemap.core.errors import PaddlemapError
 from paddlemap.core.image_tasks.config import CLASSIFICATION, SEGMENTATION, TEXT_RECOGNITION, TOP_COUNT, TaskConfig
 from paddlemap.core.onnx_ir.graph import Graph, Value
+from paddlemap.core.passes.image_processing.task_decoders import DECODERS, create_task_decoding_pass
 from paddlemap.core.passes.infrastructure.base import Pass, graph_pass
 from paddlemap.core.tensors import dtypes
 
@@ -15,10 +16,16 @@ _OUTPUT_RANKS = {CLASSIFICATION: (2,), TEXT_RECOGNITION: (3,), SEGMENTATION: (3,
 
 def create_postprocessing_pass(config: TaskConfig) -> Pass:
     """With embedded preprocessing the results have no batch axis."""
-    if config.task not in _OUTPUT_RANKS:
+    if config.has_polygons:
         raise PaddlemapError(
-            f"--postprocess is for {', '.join(_OUTPUT_RANKS)}, and this is a {config.task} model. Omit it."
+            "--postprocess finds no polygons, which this detector needs (box_type: poly). Omit it: "
+            "with --preprocess, `paddlemap inspect` prints the code that finds them."
         )
+    if config.task in DECODERS:
+        return create_task_decoding_pass(config)
+    if config.task not in _OUTPUT_RANKS:
+        task_names = ", ".join([*_OUTPUT_RANKS, *DECODERS])
+        raise PaddlemapError(f"--postprocess is for {task_names}, and this is a {config.task} model. Omit it.")
 
     @graph_pass
     def embed_postprocessing(graph: Graph, g: Builder) -> None:

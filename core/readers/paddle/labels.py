@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import codecs
 import os
+import re
 from collections.abc import Collection
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from paddlemap.core.files.file_types import create_file_error, create_read_error
 
@@ -50,6 +51,26 @@ def get_class_counts(shapes: Collection[tuple[object, ...]], min_rank: int = 2) 
     return {size for size in sizes if isinstance(size, int) and size >= 0}
 
 
+def list_table_tokens(entries: list[str], merges_empty_cells: bool) -> tuple[str, ...]:
+    """Return the HTML token of each class. The first and the last, which start and end a table, are empty."""
+    tokens = [f" {entry}" if entry.startswith(("colspan", "rowspan")) else entry for entry in entries]
+    if merges_empty_cells:
+        tokens = [token for token in tokens if token != "<td>"] + ["<td></td>"] * ("<td></td>" not in tokens)
+    return ("", *tokens, "")
+
+
+def list_formula_tokens(character_dict: dict[str, Any]) -> tuple[str, ...]:
+    """Return the byte-level BPE token of each id in a Hugging Face tokenizer. Special tokens are empty."""
+    try:
+        tokenizer = character_dict["fast_tokenizer_file"]
+        tokens = {int(index): token for token, index in tokenizer["model"]["vocab"].items()}
+        for token in tokenizer.get("added_tokens", ()):
+            tokens[int(token["id"])] = "" if token["special"].lower() == "true" else "".join(token["content"])
+        return tuple(tokens[index] for index in range(len(tokens)))
+    except (KeyError, TypeError, ValueError, AttributeError):
+        return ()  # the model's result is then its token ids
+
+
 def read_bounded_file(path: Path) -> bytes:
     if os.path.exists(path) and not os.path.isfile(path):  # opening a pipe would block
         raise create_file_error(path, "is not a regular file. Pass a file that is saved on disk.")
@@ -64,7 +85,7 @@ def read_bounded_file(path: Path) -> bytes:
 
 
 def read_label_file(path: Path, is_dictionary: bool) -> list[str]:
-    """Return one label for each line. A class list may number its lines from 0, as PaddleClas's do."""
+    """Return one label for each line. A class list may number its lines from 0 in any order, as PaddleClas's do."""
     data = read_bounded_file(path)
     try:
         text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
@@ -80,8 +101,13 @@ def read_label_file(path: Path, is_dictionary: bool) -> list[str]:
     if not labels:
         raise create_file_error(path, "has no labels. Write one on each line.")
     numbered_lines = [label.split(maxsplit=1) for label in labels if label]
-    if all(len(parts) == 2 and parts[0] == str(index) for index, parts in enumerate(numbered_lines)):
-        return [name for _, name in numbered_lines]
+    if all(len(parts) == 2 and re.fullmatch("[0-9]{1,9}", parts[0]) for parts in numbered_lines):
+        names = {int(number): name for number, name in numbered_lines}
+        if names.keys() == set(range(len(numbered_lines))):
+            return [name for _, name in sorted(names.items())]
+        if 0 in names:  # otherwise the numbers may belong to the names, as in "5 km/h"
+            missing_index = min(set(range(len(numbered_lines))) - names.keys())
+            raise create_file_error(path, f"numbers its labels from 0, but has no label {missing_index}. Add it.")
     if "" in labels:
         raise create_file_error(
             path, f"has a blank line {labels.index('') + 1}, which would shift all later labels. Remove it."

@@ -13,11 +13,14 @@ from paddlemap.core.files.paths import PathLike
 from paddlemap.core.image_tasks import config as tasks
 from paddlemap.core.image_tasks.config import TaskConfig
 from paddlemap.core.image_tasks.presets import PRESETS
+from paddlemap.core.image_tasks.steps import Normalize
 from paddlemap.core.readers.paddle import toolkit_steps
 from paddlemap.core.readers.paddle.labels import (
     REPAIR_SUGGESTION,
     Dictionary,
     get_class_counts,
+    list_formula_tokens,
+    list_table_tokens,
     read_bounded_file,
     read_label_file,
 )
@@ -32,7 +35,12 @@ _TASKS_BY_POSTPROCESSOR = {
     "ClsPostProcess": tasks.CLASSIFICATION,
     "DBPostProcess": tasks.TEXT_DETECTION,
     "CTCLabelDecode": tasks.TEXT_RECOGNITION,
+    "TableLabelDecode": tasks.TABLE_STRUCTURE,
+    "UniMERNetDecode": tasks.FORMULA_RECOGNITION,
+    "MultiLabelThreshOutput": tasks.MULTILABEL_CLASSIFICATION,
+    "NormalizeFeatures": tasks.FEATURE_EXTRACTION,
 }
+_BOTTOM_UP_ARCHITECTURES = ("HigherHRNet", "PETR")  # these find the keypoints of several people at once
 
 
 class ToolkitConfig(NamedTuple):
@@ -45,9 +53,10 @@ class ToolkitConfig(NamedTuple):
         config, class_counts = self.config, get_class_counts(shapes)
         if self.dictionary:
             self.dictionary.check_output_shapes(shapes)
-            has_space = not class_counts or len(config.labels) in class_counts
+            has_space = config.task != tasks.TEXT_RECOGNITION or not class_counts or len(config.labels) in class_counts
             return config if has_space else config._replace(labels=config.labels[:-1])
-        if config.task != tasks.CLASSIFICATION or not class_counts or len(config.labels) in class_counts:
+        is_classifier = config.task in (tasks.CLASSIFICATION, tasks.MULTILABEL_CLASSIFICATION)
+        if not is_classifier or not class_counts or len(config.labels) in class_counts:
             return config
         if self.label_file:
             raise create_file_error(
@@ -95,6 +104,8 @@ def load_config(
 def _apply_dictionary(config: TaskConfig, dictionary: Dictionary | None) -> ToolkitConfig:
     if dictionary and config.task == tasks.TEXT_RECOGNITION:
         config = config._replace(labels=("", *dictionary.entries, " "))
+    if dictionary and config.task == tasks.TABLE_STRUCTURE and dictionary.is_label_file:
+        config = config._replace(labels=list_table_tokens(dictionary.entries, "<td>" not in config.labels))
     return ToolkitConfig(config, dictionary)
 
 
@@ -102,7 +113,8 @@ def read_config(path: Path, is_required: bool = False) -> ToolkitConfig:
     """An unreadable file raises only if it `is_required` or has a dictionary, without which the export is unusable."""
     data = read_bounded_file(path)
     try:
-        document = parse_yaml(data, stop_at_mapping=_DICTIONARY_KEY)  # a formula model has a large tokenizer there
+        # A formula model has a large tokenizer in that key, which only the supported family needs.
+        document = parse_yaml(data, stop_at_mapping="" if b"UniMERNetImgDecode" in data else _DICTIONARY_KEY)
         dictionary = _read_dictionary(path, _get_mapping(document, "PostProcess"))
     except ValueError as error:
         if any(_DICTIONARY_KEY.encode(encoding) in data for encoding in ("utf-8", "utf-16-le")):
@@ -148,9 +160,15 @@ def _read_dictionary(path: Path, postprocess: dict[str, Any]) -> Dictionary | No
 
 
 def _read_task(document: Any) -> TaskConfig:
+    if _get_model_name(document) == "UVDoc":
+        return TaskConfig(tasks.UNWARPING)
     if _get_mapping(document, "Deploy"):
-        return TaskConfig(tasks.SEGMENTATION)
+        return TaskConfig(tasks.ANOMALY_DETECTION if _get_model_name(document) == "STFPM" else tasks.SEGMENTATION)
     if isinstance(document, dict) and "Preprocess" in document:
+        if (architecture := _get_text(document, "arch")) in _BOTTOM_UP_ARCHITECTURES:
+            raise ValueError(f"has the unsupported arch {architecture}")
+        if architecture == "HRNet" or _find_operator(document["Preprocess"], "TopDownEvalAffine") is not None:
+            return TaskConfig(tasks.KEYPOINT_DETECTION)
         threshold = _read_threshold(document, "draw_threshold", "0.5")
         return TaskConfig(tasks.DETECTION, _get_labels(document), box_threshold=threshold)
     postprocess = _get_mapping(document, "PostProcess")
@@ -158,13 +176,47 @@ def _read_task(document: Any) -> TaskConfig:
     if name not in _TASKS_BY_POSTPROCESSOR:
         raise ValueError(f"has the unsupported PostProcess {name:.80}" if name else "names no task")
     config = TaskConfig(_TASKS_BY_POSTPROCESSOR[name], _get_labels(_get_mapping(postprocess, name) or postprocess))
+    if config.task == tasks.MULTILABEL_CLASSIFICATION:
+        arguments = _get_mapping(postprocess, name) or postprocess
+        if isinstance(arguments.get("threshold"), (dict, list)):
+            raise ValueError("has an unsupported threshold for each class")
+        return config._replace(label_threshold=_read_threshold(arguments, "threshold", "0.5"))
+    if config.task == tasks.FORMULA_RECOGNITION:
+        return config._replace(labels=list_formula_tokens(_get_mapping(postprocess, _DICTIONARY_KEY)))
+    if config.task == tasks.TABLE_STRUCTURE:
+        return _read_table_task(document, config)
     if config.task != tasks.TEXT_DETECTION:
         return config
     return config._replace(
+        has_polygons=_get_text(postprocess, "box_type") == "poly",
         pixel_threshold=_read_threshold(postprocess, "thresh", "0.3"),
         box_threshold=_read_threshold(postprocess, "box_thresh", "0.6"),
         unclip_ratio=_read_threshold(postprocess, "unclip_ratio", "2.0"),
     )
+
+
+def _read_table_task(document: Any, config: TaskConfig) -> TaskConfig:
+    postprocess, operators = document["PostProcess"], _get_mapping(document, "PreProcess").get("transform_ops")
+    arguments = postprocess | (_find_operator(operators, "TableLabelEncode") or {})
+    merges_empty_cells = parse_boolean(_get_text(arguments, "merge_no_span_structure", "true"))
+    entries = postprocess.get(_DICTIONARY_KEY)
+    has_padded_cells = _get_model_name(document) not in ("", "SLANet") or parse_boolean(
+        _get_text(_find_operator(operators, "ResizeTableImage") or {}, "resize_bboxes", "false")
+    )
+    labels = list_table_tokens(entries, merges_empty_cells) if entries and isinstance(entries, list) else ()
+    return config._replace(labels=labels, has_padded_cells=has_padded_cells)
+
+
+def _get_model_name(document: Any) -> str:
+    return _get_text(_get_mapping(document, "Global"), "model_name")
+
+
+def _find_operator(entries: Any, name: str) -> dict[str, Any] | None:
+    """Return the arguments of the preprocessing operator `name`."""
+    for entry in entries if isinstance(entries, list) else ():
+        if isinstance(entry, dict) and (entry.get("type") == name or name in entry):
+            return _get_mapping(entry, name) or entry
+    return None
 
 
 def _read_threshold(parent: dict[str, Any], key: str, default: str) -> float:
@@ -177,13 +229,18 @@ def _read_threshold(parent: dict[str, Any], key: str, default: str) -> float:
 
 
 def _read_preprocessing(document: Any, config: TaskConfig) -> TaskConfig:
+    if config.task == tasks.UNWARPING:  # its file lists no steps
+        return config._replace(channel_order="BGR", steps=(Normalize(1 / 255, (0.0, 0.0, 0.0), (1.0, 1.0, 1.0)),))
     if deploy := _get_mapping(document, "Deploy"):
-        entries, readers = deploy.get("transforms"), toolkit_steps.create_segmentation_readers("Global" in document)
+        entries = deploy.get("transforms")
+        readers = toolkit_steps.create_segmentation_readers(
+            "Global" in document, config.task == tasks.ANOMALY_DETECTION
+        )
     elif isinstance(document, dict) and "Preprocess" in document:
-        entries, readers = document["Preprocess"], toolkit_steps.DETECTION_READERS
+        entries, readers = document["Preprocess"], toolkit_steps.create_detection_readers("Global" in document)
     else:
         entries = _get_mapping(document, "PreProcess").get("transform_ops")
-        readers = toolkit_steps.create_transform_readers(_get_text(_get_mapping(document, "Global"), "model_name"))
+        readers = toolkit_steps.create_transform_readers(_get_model_name(document))
     if not isinstance(entries, list) or not entries:
         raise ValueError("has no list of steps under PreProcess.transform_ops, Preprocess or Deploy.transforms")
     if len(entries) > _MAX_OPERATORS:

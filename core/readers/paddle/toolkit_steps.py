@@ -19,11 +19,15 @@ from paddlemap.core.image_tasks.presets import (
 from paddlemap.core.image_tasks.steps import (
     INTERPOLATIONS,
     CenterCrop,
+    CenterPad,
     Channels,
+    CropMargin,
+    Grayscale,
     Normalize,
     Pad,
     Resize,
     Step,
+    Warp,
     check_step,
 )
 
@@ -31,8 +35,10 @@ type StepReaders = Mapping[str, Callable[..., Sequence[Step]]]
 
 NULLS = ("", "~", "null", "Null", "NULL", "None")
 _INTERPOLATION_ALIASES = {"bilinear": "linear", "bicubic": "cubic", "lanczos4": "lanczos", "box": "area"}
+_FORMULA_NORMALIZATION = Normalize(1 / 255, (0.7931, 0.7931, 0.7931), (0.1738, 0.1738, 0.1738))
+_FORMULA_GRAYSCALE = Grayscale((0.114, 0.587, 0.299))  # the toolkits apply OpenCV's weights for BGR to RGB pixels
 # These operators handle training labels or the layout, which is always NCHW.
-_IGNORED_OPERATORS = re.compile(r"KeepKeys|\w+LabelEncode|ToCHWImage|Permute|DecodeImage")
+_IGNORED_OPERATORS = re.compile(r"KeepKeys|\w+LabelEncode|TableBoxEncode|ToCHWImage|Permute|DecodeImage")
 
 
 def read_steps(operators: Sequence[tuple[str, dict[str, Any]]], readers: StepReaders) -> tuple[Step, ...]:
@@ -50,6 +56,8 @@ def read_steps(operators: Sequence[tuple[str, dict[str, Any]]], readers: StepRea
                 raise ValueError(f"unsupported parameter {min(unknown_names):.80}")
             for step in readers[name](**arguments):
                 check_step(step)
+                if isinstance(step, (CropMargin, Warp)) and steps:
+                    raise ValueError("it must be the first step")
                 steps.append(step)
         except (ValueError, ZeroDivisionError) as error:
             raise ValueError(f"has an invalid preprocessing step {name}: {error}") from None
@@ -113,7 +121,11 @@ def _create_normalization(scale: float, mean: Any, std: Any, default: Normalize)
 
 
 def _read_resize_image(
-    size: Any = None, resize_short: Any = None, interpolation: Any = "linear", backend: Any = "cv2"
+    size: Any = None,
+    resize_short: Any = None,
+    interpolation: Any = "linear",
+    backend: Any = "cv2",
+    return_numpy: Any = None,
 ) -> list[Step]:
     is_pillow = _parse_choice("backend", backend, ("cv2", "pil")) == "pil"
     if is_pillow and str(interpolation).isdigit():  # Pillow numbers its filters differently
@@ -161,9 +173,31 @@ def _read_cls_resize(image_shape: Any = None) -> Sequence[Step]:
     return create_text_line_steps(height, width, width)
 
 
+def _read_table_resize(max_len: Any = "488", resize_bboxes: Any = None) -> list[Step]:
+    return [Resize("long_side", (_parse_integer(max_len),))]
+
+
+def _read_table_padding(size: Any = "488", pad_value: Any = "0") -> list[Step]:
+    height, width = _parse_pair(size)
+    if height != width or parse_number(pad_value):
+        raise ValueError("unsupported size that is not square, or pad_value that is not 0")
+    return [Pad(height, width)]
+
+
+def _read_formula_decode(input_size: Any = None) -> list[Step]:
+    height, width = _parse_pair(input_size)
+    return [
+        CropMargin(),
+        Resize("short_side_floor", (min(height, width),), backend="pillow"),
+        Resize("thumbnail", (height, width), interpolation="cubic", backend="pillow"),
+        CenterPad(height, width),
+    ]
+
+
 def create_transform_readers(model_name: str) -> StepReaders:
     """The operators under PreProcess.transform_ops: those of PaddleX, PaddleOCR and PaddleClas."""
-    # PaddleX selects the default limit by the model's name.
+    # PaddleX selects the default limit by the model's name, and takes resize_long for that limit.
+    is_paddlex_model = re.fullmatch(r"PP-OCRv\d+_[a-z]+(_seal)?_det", model_name) is not None
     limits_long_side = re.fullmatch(r"PP-OCRv\d+_[a-z]+_det", model_name) is not None
 
     def read_det_resize(
@@ -177,6 +211,8 @@ def create_transform_readers(model_name: str) -> StepReaders:
             if parse_boolean(keep_ratio):
                 raise ValueError("unsupported keep_ratio with image_shape")
             return [Resize("fixed", _parse_pair(image_shape))]
+        if resize_long and not (limit_side_len or is_paddlex_model):
+            return [Resize("long_side_floor", (_parse_integer(resize_long),), 128)]
         default_type, default_length = ("max", "960") if limits_long_side else ("min", "736")
         bound = _parse_choice("limit_type", limit_type or default_type, ("max", "min"))
         return [Resize(f"limit_{bound}", (_parse_integer(limit_side_len or resize_long or default_length),), 32)]
@@ -188,13 +224,13 @@ def create_transform_readers(model_name: str) -> StepReaders:
         "DetResizeForTest": read_det_resize,
         "RecResizeImg": _read_rec_resize,
         "ClsResizeImg": _read_cls_resize,
+        "ResizeTableImage": _read_table_resize,
+        "PaddingTableImage": _read_table_padding,
+        "UniMERNetImgDecode": _read_formula_decode,
+        "UniMERNetTestTransform": lambda: [_FORMULA_NORMALIZATION, _FORMULA_GRAYSCALE],
+        "LatexImageFormat": lambda: [Pad(multiple=16, value=(1.0, 1.0, 1.0))],
+        "UniMERNetImageFormat": lambda: [Pad(multiple=32, value=(1.0, 1.0, 1.0))],
     }
-
-
-def _read_detection_resize(target_size: Any = None, keep_ratio: Any = "true", interp: Any = "1") -> list[Step]:
-    size = _parse_pair(target_size)
-    rule, size = ("fit", tuple(sorted(size))) if parse_boolean(keep_ratio) else ("fixed", size)
-    return [Resize(rule, size, 1, _parse_interpolation(interp))]
 
 
 def _read_detection_normalize(
@@ -205,31 +241,48 @@ def _read_detection_normalize(
     return _create_normalization(1 / 255 if parse_boolean(is_scale) else 1.0, mean, std, IMAGENET_NORMALIZATION)
 
 
-def _read_detection_pad(size: Any = None, fill_value: Any = None) -> list[Step]:
-    height, width = _parse_pair(size)
-    return [Pad(height, width, 1, _parse_channels(fill_value, (114.0, 114.0, 114.0)))]
+def _read_top_down_affine(trainsize: Any = None, use_udp: Any = "false") -> list[Step]:
+    width, height = _parse_pair(trainsize)
+    if min(height, width) < 2:
+        raise ValueError("trainsize must be at least 2")
+    return [Warp(height, width, parse_boolean(use_udp))]
 
 
-def _read_pad_stride(stride: Any = "0") -> list[Step]:
-    return [Pad(multiple=_parse_integer(stride))] if _parse_integer(stride) > 1 else []
+def create_detection_readers(is_paddlex: bool) -> StepReaders:
+    """PaddleX reads PaddleDetection's operators with other defaults."""
+
+    def read_resize(
+        target_size: Any = None, keep_ratio: Any = str(not is_paddlex), interp: Any = "2" if is_paddlex else "1"
+    ) -> list[Step]:
+        size = _parse_pair(target_size)
+        rule, size = ("fit", tuple(sorted(size))) if parse_boolean(keep_ratio) else ("fixed", size)
+        return [Resize(rule, size, 1, _parse_interpolation(interp))]
+
+    def read_pad(size: Any = None, fill_value: Any = "127.5" if is_paddlex else "114") -> list[Step]:
+        height, width = _parse_pair(size)
+        return [Pad(height, width, 1, _parse_channels(fill_value, (0, 0, 0)))]
+
+    def read_pad_stride(stride: Any = "32" if is_paddlex else "0") -> list[Step]:
+        return [Pad(multiple=_parse_integer(stride))] if _parse_integer(stride) > 1 else []
+
+    return {
+        "Resize": read_resize,
+        "NormalizeImage": _read_detection_normalize,
+        "Pad": read_pad,
+        "PadStride": read_pad_stride,
+        "TopDownEvalAffine": _read_top_down_affine,
+    }
 
 
-DETECTION_READERS: StepReaders = {
-    "Resize": _read_detection_resize,
-    "NormalizeImage": _read_detection_normalize,
-    "Pad": _read_detection_pad,
-    "PadStride": _read_pad_stride,
-}
-
-
-def create_segmentation_readers(is_paddlex: bool) -> StepReaders:
+def create_segmentation_readers(is_paddlex: bool, detects_anomalies: bool) -> StepReaders:
     """PaddleX reads PaddleSeg's operators with other defaults, and resizes uint8 pixels instead of float32 ones."""
     backend = "opencv" if is_paddlex else "opencv_float"
+    keeps_ratio = is_paddlex and not detects_anomalies
 
     def read_resize(
         target_size: Any = "-1" if is_paddlex else "512",
-        keep_ratio: Any = str(is_paddlex),
-        size_divisor: Any = "32" if is_paddlex else "1",
+        keep_ratio: Any = str(keeps_ratio),
+        size_divisor: Any = "32" if keeps_ratio else "1",
         interp: Any = "linear",
     ) -> list[Step]:
         if (size := _parse_pair(target_size)) == (-1, -1):

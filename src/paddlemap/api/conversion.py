@@ -54,7 +54,7 @@ def export(
         def verify(plan: Plan, exported_path: Path) -> Verification:
             from paddlemap.verification.workflow import verify_before_writing
 
-            return verify_before_writing(source, plan, exported_path, options)
+            return verify_before_writing(source, plan, exported_path, options, (model, path or "not written"))
 
         return convert_model(
             plan,

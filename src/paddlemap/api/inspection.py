@@ -27,6 +27,7 @@ from paddlemap.core.image_tasks.snippets import create_snippet
 from paddlemap.core.lowering.refusals import LoweringError
 from paddlemap.core.onnx_format import graph_protos
 from paddlemap.core.onnx_format.graph_protos import Tensor, describe_tensors
+from paddlemap.core.onnx_format.provenance import read_target_name
 from paddlemap.core.ops.schemas import OLDEST_OPSET
 from paddlemap.core.paddle_ir.program import Op, Program, Var, flatten_ports, walk_ops
 from paddlemap.core.readers.onnx.model_file import OnnxFile
@@ -215,8 +216,9 @@ def _inspect_onnx_model(path: Path, options: CompilerOptions) -> Inspection:
         lowered = OnnxSource(path).lower(create_plan(options))
         inferred_graph = ModelProtoBuilder(lowered.graph, {}).model.graph
         findings = run_passes(lowered).list_findings()
-    config = read_metadata(graph_protos.get_metadata(model))
+    config = read_metadata(metadata := graph_protos.get_metadata(model))
     input_names = [value.name for value in graph_protos.get_graph_inputs(main_graph)]
+    outputs, target = describe_tensors(main_graph.output), read_target_name(metadata)
     return Inspection(
         "onnx",
         f"{model.producer_name} {model.producer_version}".strip() or "an unnamed producer",
@@ -230,7 +232,7 @@ def _inspect_onnx_model(path: Path, options: CompilerOptions) -> Inspection:
         findings,
         {},
         list(_list_onnx_intermediates(main_graph, inferred_graph)),
-        _describe_task(config, create_snippet(config, str(path), input_names)) if config else None,
+        _describe_task(config, create_snippet(config, str(path), input_names, outputs, target)) if config else None,
     )
 
 

@@ -25,4 +25,4 @@ def verify(model: PathLike, path: PathLike, **keywords: Any) -> Verification:
     options.check_requirements()
     with locate_model(model, options.params) as files:
         options.progress("verifying")
-        return verify_model(files, Path(path), options)
+        return verify_model(files, Path(path), options, model)

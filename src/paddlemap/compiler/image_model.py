@@ -9,7 +9,7 @@ from paddlemap.compiler.plan import Plan
 from paddlemap.core import editing
 from paddlemap.core.errors import InvalidOptionError, PaddlemapError
 from paddlemap.core.image_tasks.config import TaskConfig, find_image_input, write_metadata
-from paddlemap.core.image_tasks.steps import get_static_size
+from paddlemap.core.image_tasks.steps import count_channels, get_static_size
 from paddlemap.core.lowering.driver import Opsets
 from paddlemap.core.onnx_ir.graph import Graph
 from paddlemap.core.paddle_ir.program import Program
@@ -53,14 +53,15 @@ def _specialize_input_shapes(plan: Plan, program: Program, config: TaskConfig) -
         plan.options.input_shape, {var.name: None if var.shape is None else len(var.shape) for var in args}
     )
     inputs = [(var.name, requested_shapes.get(var.name, var.shape)) for var in args]
-    image_name, image_shape = inputs[find_image_input(inputs)]
+    image_name, image_shape = inputs[find_image_input(inputs, config.steps)]
     config = config.fit_to_input(image_shape or ())
+    config.check_preprocessing()
     size = [dim or -1 for dim in get_static_size(config.steps)]
     if any(isinstance(dim, int) and 0 < dim != side for dim, side in zip((image_shape or ())[2:], size)):
         raise PaddlemapError(
             f"The preprocessing does not give the input {image_name} its one static side. Set both with --input-shape."
         )
-    shapes = {name: [1, 3, *size] if name == image_name else [1, 2] for name, _ in inputs}
+    shapes = {name: [1, count_channels(config.steps), *size] if name == image_name else [1, 2] for name, _ in inputs}
     return plan.replace_options(input_shape=shapes), config
 
 
@@ -80,7 +81,7 @@ def create_metadata(
         config = config._replace(preprocessing_error="The subgraph does not start at the image.")
     elif not config.embeds_preprocessing:
         with suppress(PaddlemapError):  # inputs that the steps cannot supply do not block a plain export
-            image_index = find_image_input([(value.name, value.shape) for value in graph.inputs])
+            image_index = find_image_input([(value.name, value.shape) for value in graph.inputs], config.steps)
             config = config.fit_to_input(graph.inputs[image_index].dims)
     if options.outputs:
         config = config._replace(task="")

@@ -12,6 +12,7 @@ from paddlemap.core.image_tasks.config import TaskConfig
 from paddlemap.core.tensors.dtypes import Array
 from paddlemap.imaging.images import import_image_library
 from paddlemap.imaging.results import Boxes, Labels, Mask, Result, decode_outputs
+from paddlemap.imaging.task_results import Record
 
 MIN_IOU = 0.75
 METRIC_NAMES = {
@@ -20,14 +21,21 @@ METRIC_NAMES = {
     tasks.DETECTION: "boxes matched by IoU and label",
     tasks.TEXT_DETECTION: "boxes matched by IoU",
     tasks.SEGMENTATION: "mean IoU of masks",
+    tasks.ANOMALY_DETECTION: "mean IoU of masks",
+    tasks.MULTILABEL_CLASSIFICATION: "images with the same labels",
+    tasks.FEATURE_EXTRACTION: "features with the same direction",
+    tasks.TABLE_STRUCTURE: "cell corners matched in identical tables",
+    tasks.FORMULA_RECOGNITION: "formulas read identically",
+    tasks.UNWARPING: "pixels matched by color",
+    tasks.KEYPOINT_DETECTION: "keypoints matched by distance",
 }
 
 
 class Agreement(NamedTuple):
-    """Sum both counts over the images. For segmentation, `matched_count` is the image's mean IoU, out of 1."""
+    """Sum both counts over the images. For masks and points, `matched_count` is the image's share, out of 1."""
 
     matched_count: float
-    total_count: int  # 0 if neither result has a box
+    total_count: int  # 0 if both results are empty
     score_error: float = 0.0  # the largest difference between the scores of matched items
 
     @property
@@ -41,6 +49,9 @@ def measure_agreement(config: TaskConfig, expected: Sequence[Array], actual: Seq
 
 
 def compare_results(config: TaskConfig, expected: Result, actual: Result) -> Agreement:
+    if isinstance(expected, Record):
+        assert isinstance(actual, Record)
+        return _compare_records(expected, actual)
     if isinstance(expected, Mask):
         return _compare_masks(expected.label_ids, actual.label_ids)
     if isinstance(expected, Boxes):
@@ -50,8 +61,20 @@ def compare_results(config: TaskConfig, expected: Result, actual: Result) -> Agr
     compared = slice(1 if config.task == tasks.CLASSIFICATION else None)
     if not np.array_equal(expected.label_ids[compared], actual.label_ids[compared]):
         return Agreement(0, 1)
+    if not expected.label_ids.size:
+        return Agreement(0, 0)
     score_error = float(np.abs(expected.scores[compared] - actual.scores[compared]).max(initial=0))
     return Agreement(1, 1, score_error) if np.isfinite(score_error) else Agreement(0, 1)
+
+
+def _compare_records(expected: Record, actual: Record) -> Agreement:
+    if not np.array_equal(expected.label_ids, actual.label_ids) or expected.points.shape != actual.points.shape:
+        return Agreement(0, 1)
+    score_error = float(np.abs(expected.scores - actual.scores).max(initial=0))
+    if not expected.points.size:
+        return Agreement(1, 1, score_error) if expected.label_ids.size else Agreement(0, 0)
+    distances = np.linalg.norm(expected.points.astype(np.float32) - actual.points, axis=1)
+    return Agreement(float((distances <= expected.max_distance).mean()), 1, score_error)
 
 
 def resize_mask(mask: Array, height: int, width: int) -> Array:

@@ -62,7 +62,7 @@ def load_image(path: Path) -> Array:
         if path.stat().st_size > MAX_IMAGE_BYTES or not path.is_file():
             raise create_image_error(path, f"is not a regular file of at most {MAX_IMAGE_BYTES >> 30} GiB")
         data = np.frombuffer(path.read_bytes(), np.uint8)
-        image: Array | None = cv2.imdecode(data, cv2.IMREAD_COLOR_RGB) if data.size else None
+        image: Array | None = cv2.imdecode(data, cv2.IMREAD_COLOR) if data.size else None
     except OSError as error:
         raise create_image_error(path, f"cannot be read: {error.strerror}") from None
     except cv2.error as error:
@@ -71,7 +71,7 @@ def load_image(path: Path) -> Array:
         raise create_image_error(
             path, "is damaged, or in a format that OpenCV cannot decode" if data.size else "is empty"
         )
-    return image
+    return np.asarray(cv2.cvtColor(image, cv2.COLOR_BGR2RGB))  # OpenCV 4.10 has no IMREAD_COLOR_RGB
 
 
 def create_image_error(path: Path, problem: str) -> UnreadableImageError:

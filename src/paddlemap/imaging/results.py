@@ -12,8 +12,10 @@ from paddlemap.core.image_tasks import config as tasks
 from paddlemap.core.image_tasks.config import TaskConfig
 from paddlemap.core.tensors.dtypes import Array
 from paddlemap.imaging.images import import_image_library
+from paddlemap.imaging.task_results import Record, decode_record
 
 SCORE_MARGIN = 0.05  # a box this far below the threshold can still match one above it
+_ANOMALY_THRESHOLD = 0.01  # PaddleX's
 _MAX_BOXES = 1000  # PaddleOCR's max_candidates
 _MIN_TEXT_SIDE = 3
 
@@ -36,18 +38,21 @@ class Mask(NamedTuple):
     label_ids: Array  # [height, width]
 
 
-type Result = Labels | Boxes | Mask
+type Result = Labels | Boxes | Mask | Record
 
 
-def decode_outputs(config: TaskConfig, outputs: Sequence[Array]) -> Result:
-    """Raise PaddlemapError if the outputs do not have the form of the task."""
-    if (result := _DECODERS[config.task](config, outputs)) is None:
+def decode_outputs(config: TaskConfig, outputs: Sequence[Array], image_size: Sequence[int] = (1000, 1000)) -> Result:
+    """Raise PaddlemapError if the outputs do not have the form of the task. `image_size` scales cells and keypoints."""
+    decode = _DECODERS.get(config.task)
+    if (result := decode(config, outputs) if decode else decode_record(config, outputs, image_size)) is None:
         shapes = ", ".join(f"{output.dtype}{list(output.shape)}" for output in outputs)
         raise PaddlemapError(f"The outputs {shapes} are not those of a {config.task} model. Check --config.")
     return result
 
 
 def describe_result(config: TaskConfig, result: Result) -> str:
+    if isinstance(result, Record):
+        return result.description
     if isinstance(result, Boxes):
         count = int((result.scores >= config.box_threshold).sum())
         return f"{count} {'box' if count == 1 else 'boxes'}"
@@ -91,6 +96,10 @@ def _decode_mask(_: TaskConfig, outputs: Sequence[Array]) -> Mask | None:
     if output.ndim < 2 or output.size != output.shape[-2] * output.shape[-1] or (output % 1 != 0).any():
         return None
     return Mask(output.reshape(output.shape[-2:]).astype(np.int32))
+
+
+def _decode_anomalies(_: TaskConfig, outputs: Sequence[Array]) -> Mask | None:
+    return Mask((outputs[0][0, 0] > _ANOMALY_THRESHOLD).astype(np.int32)) if outputs[0].ndim == 4 else None
 
 
 def _decode_detections(config: TaskConfig, outputs: Sequence[Array]) -> Boxes | None:
@@ -138,6 +147,7 @@ _DECODERS = {
     tasks.CLASSIFICATION: _decode_classes,
     tasks.TEXT_RECOGNITION: _decode_text,
     tasks.SEGMENTATION: _decode_mask,
+    tasks.ANOMALY_DETECTION: _decode_anomalies,
     tasks.DETECTION: _decode_detections,
     tasks.TEXT_DETECTION: _decode_text_regions,
 }

@@ -108,14 +108,18 @@ class DivergenceSearch:
         outputs, _ = self._compare_models([], [])
         if not self.mapping.intermediates:
             return self._judge_outputs_only(outputs)
-        if _has_all_passed(outputs) and not (self.is_random or any(output.note == NEAR_ZERO for output in outputs)):
+        if _has_all_passed(outputs) and not (self.is_random or self._has_uninformative_output(outputs)):
             return VerificationResult(outputs, None, [])
         self._select_overrides()
         if _has_all_passed(outputs) and not self.is_random:
             result = self._find_first_divergence(outputs, isolated=True)
             return result or VerificationResult(
-                outputs, None, ["An output is empty or near zero, so intermediate tensors were compared too."]
+                outputs,
+                None,
+                ["An output is empty, near zero or saturated, so intermediate tensors were compared too."],
             )
+        if note := self._explain_runtime_quantization():
+            return VerificationResult(outputs, None, [note])
         if self.overrides:
             overridden_outputs, override_differences = self._compare_models(self.overrides, self.overrides)
             if _has_all_passed([*overridden_outputs, *override_differences.values()]):
@@ -125,6 +129,40 @@ class DivergenceSearch:
             or self._report_accumulated_error(outputs)
             or self._find_diverging_producer(outputs)
         )
+
+    def _has_uninformative_output(self, outputs: list[Difference]) -> bool:
+        """Return True if unrelated weights could give an output too: zeros, or a softmax that is all but one-hot."""
+        for output, var in zip(outputs, self.results):
+            op, array = self._get_producer(var), self.paddle_values[var]
+            if output.note == NEAR_ZERO:
+                return True
+            if op and op.name == "softmax" and np.minimum(array, 1 - array).max() < self.tolerance.relative:
+                return True
+        return False
+
+    def _explain_runtime_quantization(self) -> str | None:
+        """A debug output stops ONNX Runtime from quantizing a weight, so that error would pass for a near-tie."""
+        if not (weight_names := self.onnx.find_quantizable_weights()):
+            return None
+        output_names = [name for name, _ in self.mapping.outputs]
+        default_values, float_values = (
+            self.onnx.run(self._create_onnx_feed(), output_names, {}, self.round_float16, disabled_optimizers)
+            for disabled_optimizers in ([], ["WeightBiasQuantization"])
+        )
+        if all(self.tolerance.compare(name, default_values[name], float_values[name]).passed for name in output_names):
+            return None
+        return (
+            f"ONNX Runtime's optimizer quantizes the float32 weight {weight_names[0]}, so this is no near-tie. "
+            "Export the model again, with the pass prevent_runtime_weight_quantization."
+        )
+
+    def _create_onnx_feed(self) -> dict[str, Array]:
+        if self.mapping.image is not None:
+            return {self.onnx.inputs[0].name: self.mapping.image}
+        return {
+            model_input.name: self.feed[model_input.var].astype(tensor.dtype)
+            for model_input, tensor in zip(self.mapping.inputs, self.onnx.inputs)
+        }
 
     def _judge_outputs_only(self, outputs: list[Difference]) -> VerificationResult:
         """Compare only the outputs of another converter's file, whose intermediate tensors are unknown."""
@@ -280,10 +318,6 @@ class DivergenceSearch:
         ]
         if float_outputs and all(np.isnan(array).all() for array in float_outputs):
             raise InvalidInputError("Paddle's outputs are all NaN, so there is nothing to compare.")
-        feed = {
-            model_input.name: self.feed[model_input.var].astype(tensor.dtype)
-            for model_input, tensor in zip(self.mapping.inputs, self.onnx.inputs)
-        }
         # A tensor whose shape differs from Paddle's cannot be overridden; its own comparison then fails.
         overrides = {
             onnx_names[var]: paddle_values[var]
@@ -291,7 +325,7 @@ class DivergenceSearch:
             if self.onnx.is_shape_compatible(onnx_names[var], paddle_values[var])
         }
         onnx_values = self.onnx.run(
-            feed,
+            self._create_onnx_feed(),
             [*(name for name, _ in self.mapping.outputs), *(onnx_names[var] for var in debug_outputs)],
             overrides,
             self.round_float16,
@@ -309,7 +343,8 @@ class DivergenceSearch:
             return Difference(name, False, note="it is a sequence, which Paddle's predictor cannot return")
         expected = paddle_values[var]
         is_index = expected.dtype == dtypes.INT64 and actual.dtype == self.onnx.provenance.index_dtype
-        if actual.dtype != expected.dtype and not is_index:
+        is_graph_output = any(output.name == name for output in self.onnx.outputs)
+        if actual.dtype != expected.dtype and is_graph_output and not is_index:
             return Difference(name, False, note=f"the dtype is {actual.dtype}, not {expected.dtype}")
         return self._compare_tensor(name, var, actual, paddle_values)
 

@@ -15,15 +15,18 @@ from paddlemap.core.image_tasks.config import TaskConfig
 from paddlemap.core.onnx_format.graph_protos import Tensor
 from paddlemap.core.readers.paddle.locate import ModelFiles
 from paddlemap.core.readers.paddle.reader import read_program
+from paddlemap.core.tensors.dtypes import Array
 from paddlemap.imaging.agreement import METRIC_NAMES, Agreement, compare_results
 from paddlemap.imaging.images import UnreadableImageError, import_image_library, list_images, load_image
-from paddlemap.imaging.preprocessing import Feed, Preprocessor, create_preprocessor
-from paddlemap.imaging.results import Result, decode_outputs, describe_result
-from paddlemap.runtimes.loading import describe_runtime, load_model
+from paddlemap.imaging.preprocessing import Feed, Preprocessor, create_preprocessor, create_probe_image
+from paddlemap.imaging.results import Labels, Result, decode_outputs, describe_result
+from paddlemap.imaging.task_results import Record
+from paddlemap.runtimes.loading import Model, describe_runtime, load_model
 from paddlemap.verification import report_page
 from paddlemap.verification.environment import call_in_verifier, is_importable
 from paddlemap.verification.image_summary import ImageResult, ImageVerification
 from paddlemap.verification.lod import remove_lod_boundary
+from paddlemap.verification.onnx_runner import OnnxRunner
 from paddlemap.verification.paddle_process import PaddleProcess
 from paddlemap.verification.paddle_runner import PaddleRunner
 from paddlemap.verification.paddle_stream import open_paddle_stream
@@ -44,9 +47,18 @@ class ImageJob(NamedTuple):
     draws_figures: bool
 
 
+class Probe(NamedTuple):
+    """The inputs for a comparison of tensors."""
+
+    path: str
+    feed: Feed  # Paddle's
+    image: Array | None  # for a file with embedded preprocessing
+    score_error: float  # of the classes or characters that embedded postprocessing returns
+
+
 class ImageComparison(NamedTuple):
     summary: ImageVerification
-    feeds: dict[str, Feed]  # Paddle's inputs for the worst images, by path
+    probes: list[Probe]  # for the worst images
     figures: list[str]  # HTML for each of `summary.worst`
 
 
@@ -70,27 +82,47 @@ def compare_on_images(job: ImageJob, progress: Callable[[str], object] = str) ->
     paddle_preprocessor = Preprocessor(config._replace(embeds_preprocessing=False), paddle_inputs)
     worst, unreadable, total = list[_Sample](), list[str](), Agreement(0, 0)
     with open_paddle_stream(runner) as paddle:
-        run_model = load_model(job.path, job.runtime, thread_count=1)  # Paddle runs at the same time
+        run_model = _load_model(job)
+
+        def run_both_models(image: Array, path: Path) -> _Sample:
+            paddle.submit_feed(paddle_preprocessor.create_feed(image, path))
+            try:
+                outputs = run_model(onnx_preprocessor.create_feed(image, path))
+                expected, actual = (
+                    decode_outputs(config, x, image.shape[:2]) for x in (paddle.receive_outputs(), outputs)
+                )
+            except PaddlemapError as error:
+                raise PaddlemapError(escape_control_characters(f"With {path}: {error}")) from None
+            return _Sample(path, compare_results(config, expected, actual), expected, actual)
+
+        def create_probe(sample: _Sample) -> Probe:
+            image = load_image(sample.path)
+            if config.embeds_preprocessing:
+                image = create_probe_image(config, image)
+            has_scores = config.embeds_postprocessing and isinstance(sample.expected, (Labels, Record))
+            return Probe(
+                str(sample.path),
+                paddle_preprocessor.create_feed(image, sample.path),
+                image if config.embeds_preprocessing else None,
+                run_both_models(image, sample.path).agreement.score_error if has_scores else 0.0,
+            )
+
         for index, path in enumerate(paths):
             progress(f"comparing images {index}/{len(paths)}")
             try:
-                image = load_image(path)
-                paddle.submit_feed(paddle_preprocessor.create_feed(image, path))
+                sample = run_both_models(load_image(path), path)
             except UnreadableImageError as error:
                 unreadable.append(str(error))
                 continue
-            try:
-                outputs = run_model(onnx_preprocessor.create_feed(image, path))
-                expected, actual = decode_outputs(config, paddle.receive_outputs()), decode_outputs(config, outputs)
-            except PaddlemapError as error:
-                raise PaddlemapError(escape_control_characters(f"With {path}: {error}")) from None
-            agreement = compare_results(config, expected, actual)
+            agreement = sample.agreement
             total = Agreement(
                 total.matched_count + agreement.matched_count,
                 total.total_count + agreement.total_count,
                 max(total.score_error, agreement.score_error),
             )
-            worst = sorted([*worst, _Sample(path, agreement, expected, actual)], key=_rank_sample)[:_WORST_COUNT]
+            worst = sorted([*worst, sample], key=_rank_sample)[:_WORST_COUNT]
+        searched = [sample for sample in worst[:_MAX_SEARCHED_IMAGES] if sample.agreement.ratio < 1] or worst[:1]
+        probes = [create_probe(sample) for sample in searched]
     if not worst:
         raise PaddlemapError("\n".join([f"None of the {len(paths)} images is readable:", *unreadable[:_WORST_COUNT]]))
     summary = ImageVerification(
@@ -104,13 +136,18 @@ def compare_on_images(job: ImageJob, progress: Callable[[str], object] = str) ->
         unreadable,
         [_summarize_sample(config, sample) for sample in worst],
     )
-    searched = [sample for sample in worst[:_MAX_SEARCHED_IMAGES] if sample.agreement.ratio < 1] or worst[:1]
-    feeds = {str(x.path): paddle_preprocessor.create_feed(load_image(x.path), x.path) for x in searched}
     figures = [
         report_page.draw_figure(config, result, load_image(sample.path), sample.expected, sample.actual)
         for sample, result in zip(worst if job.draws_figures else [], summary.worst)
     ]
-    return ImageComparison(summary, feeds, figures)
+    return ImageComparison(summary, probes, figures)
+
+
+def _load_model(job: ImageJob) -> Model:
+    """The model gets one thread, since Paddle runs at the same time."""
+    if job.runtime == "onnxruntime":
+        return OnnxRunner(job.path).load_model(thread_count=1)
+    return load_model(job.path, job.runtime, thread_count=1)
 
 
 def _rank_sample(sample: _Sample) -> tuple[float, float]:

@@ -39,7 +39,7 @@ class ImageVerification(NamedTuple):
         counts = f"{round(self.matched_count, 2):.10g} of {self.total_count}"
         agreement = f"{self.agreement:.2%} ({counts}; minimum {self.min_agreement:.2%})"
         return (
-            f"{self.metric[0].upper()}{self.metric[1:]}: {agreement if self.total_count else 'no box was found'}. "
+            f"{self.metric[0].upper()}{self.metric[1:]}: {agreement if self.total_count else 'every result is empty'}. "
             f"Images: {self.image_count} compared, {len(self.unreadable)} unreadable."
             f"{format_score_error(self.score_error)}"
         )

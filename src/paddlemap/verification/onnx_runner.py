@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,11 @@ from onnx import ModelProto, TensorProto, helper, load_model
 
 from paddlemap.core.errors import PaddlemapError, escape_control_characters
 from paddlemap.core.files.atomic_write import PRODUCER
+from paddlemap.core.image_tasks.config import read_metadata
 from paddlemap.core.onnx_format import graph_protos
 from paddlemap.core.onnx_format.graph_protos import describe_tensors, get_metadata
-from paddlemap.core.onnx_format.provenance import Provenance
+from paddlemap.core.onnx_format.provenance import Provenance, read_target_name
+from paddlemap.core.passes.legalization.float_weights import TRANSPARENT_OPS, WEIGHTED_OPS
 from paddlemap.core.readers.onnx.model_file import OnnxFile
 from paddlemap.core.tensors import dtypes
 from paddlemap.core.tensors.dtypes import Array
@@ -32,7 +35,11 @@ class OnnxRunner:
             describe_tensors(graph_protos.get_graph_inputs(graph)),
             describe_tensors(graph.output),
         )
-        self.provenance = Provenance.read(get_metadata(self.model))
+        metadata = get_metadata(self.model)
+        self.provenance, self.task_config = Provenance.read(metadata), read_metadata(metadata)
+        # An int8 file for another runtime is judged by ONNX's definition: ONNX Runtime's fused kernels can saturate.
+        is_for_onnxruntime = read_target_name(metadata) in ("onnx", "onnxruntime")
+        self.session_config = {} if is_for_onnxruntime else {"session.disable_quant_qdq": "1"}
         value_infos = (*graph.value_info, *graph.input, *graph.output)
         self._types = {
             value.name: element_type for value in value_infos if (element_type := value.type.tensor_type.elem_type)
@@ -53,6 +60,18 @@ class OnnxRunner:
     def float16_tensors(self) -> set[str]:
         return float16_rounding.find_float16_tensors(self.model) if self.is_16_bit else set()
 
+    def find_quantizable_weights(self) -> list[str]:
+        """Return the float32 weights that ONNX Runtime may quantize, since their other operand is quantized."""
+        weights = {tensor.name for tensor in self.model.graph.initializer if tensor.data_type == TensorProto.FLOAT}
+        dequantized_names, quantizable_weights = set[str](), []
+        for node in graph_protos.walk_nodes(self.model.graph):
+            is_dequantized = not dequantized_names.isdisjoint(node.input[:1])
+            if node.op_type == "DequantizeLinear" or (is_dequantized and node.op_type in TRANSPARENT_OPS):
+                dequantized_names.add(node.output[0])
+            elif is_dequantized and node.op_type in WEIGHTED_OPS and node.input[1] in weights:
+                quantizable_weights.append(node.input[1])
+        return quantizable_weights
+
     def is_shape_compatible(self, name: str, array: Array) -> bool:
         return is_shape_compatible(array.shape, self._shapes[name])
 
@@ -62,6 +81,7 @@ class OnnxRunner:
         fetches: Sequence[str],
         overrides: Mapping[str, Array],
         round_float16: bool = False,
+        disabled_optimizers: Sequence[str] = (),
     ) -> dict[str, Any]:
         """Consumers of a tensor in `overrides` get that value, while `fetches` still returns the computed one.
 
@@ -76,10 +96,28 @@ class OnnxRunner:
                 with np.errstate(over="ignore"):
                     feed[_get_override_name(name)] = array.astype(dtypes.from_onnx(self._types[name]))
         config = {"session.model_external_initializers_file_folder_path": os.fsencode(self.path.resolve().parent)}
-        disabled_optimizers = float16_rounding.DISABLED_OPTIMIZERS if round_float16 else None
-        try:
-            session = create_session(source, disabled_optimizers=disabled_optimizers, config=config)
+        disabled_optimizers = [*disabled_optimizers, *(float16_rounding.DISABLED_OPTIMIZERS if round_float16 else ())]
+        with self._translate_errors():
+            session = create_session(
+                source, disabled_optimizers=disabled_optimizers, config={**config, **self.session_config}
+            )
             return dict(zip(fetches, session.run(fetches, feed)))
+
+    def load_model(self, thread_count: int) -> Callable[[dict[str, Array]], list[Array]]:
+        """Return a function from a feed to the graph outputs, which reuses one session."""
+        with self._translate_errors():
+            session = create_session(self.path, thread_count=thread_count, config=self.session_config)
+
+        def run_session(feed: dict[str, Array]) -> list[Array]:
+            with self._translate_errors():
+                return list(session.run(None, feed))
+
+        return run_session
+
+    @contextmanager
+    def _translate_errors(self) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:  # ONNX Runtime's exceptions have no common subclass of Exception
             raise PaddlemapError(
                 escape_control_characters(f"ONNX Runtime cannot run {self.path.name}: {error}")

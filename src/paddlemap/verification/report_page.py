@@ -68,7 +68,7 @@ def draw_figure(config: TaskConfig, summary: ImageResult, image: Array, expected
         elif isinstance(result, Boxes):
             scale = np.array([width, height]) / (result.map_size or image_size)[::-1]
             overlay = _draw_boxes(config, result, scale, {pair[side] for pair in pairs})
-        elif config.task == CLASSIFICATION:
+        elif isinstance(result, Labels) and config.task == CLASSIFICATION:
             caption = _list_classes(config, result)
         encoded = base64.b64encode(cv2.imencode(".jpg", pixels[..., ::-1])[1].tobytes()).decode()
         columns.append(

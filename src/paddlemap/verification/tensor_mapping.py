@@ -11,6 +11,7 @@ from paddlemap.core.errors import PaddlemapError
 from paddlemap.core.onnx_format.graph_protos import Tensor
 from paddlemap.core.paddle_ir.program import Program, Var, flatten_ports
 from paddlemap.core.tensors import dimensions, dtypes
+from paddlemap.core.tensors.dtypes import Array
 from paddlemap.verification import operators
 from paddlemap.verification.inputs import Input, is_shape_compatible
 from paddlemap.verification.onnx_runner import OnnxRunner
@@ -20,10 +21,18 @@ class TensorMapping(NamedTuple):
     inputs: list[Input]
     outputs: list[tuple[str, Var]]
     intermediates: dict[Var, str]  # every tensor that can be read on both sides
+    image: Array | None = None  # the only input of a file with embedded preprocessing
 
 
-def map_tensors(program: Program, onnx: OnnxRunner, input_shape: Mapping[str, ShapeSpec]) -> TensorMapping:
-    """Match by name, which also works for an extracted subgraph, or else by index."""
+def map_tensors(
+    program: Program, onnx: OnnxRunner, input_shape: Mapping[str, ShapeSpec], image: Array | None = None
+) -> TensorMapping:
+    """Match by name, which also works for an extracted subgraph, or else by index.
+
+    With `image`, the file computes Paddle's inputs itself. For a file with embedded postprocessing, the outputs are
+    the last tensors that both models have.
+    """
+    is_postprocessed = onnx.task_config is not None and onnx.task_config.embeds_postprocessing
     body, renamed = program.body, onnx.provenance.renamed
     vars_by_name = editing.get_named_tensors(program) | dict(zip(program.output_names, body.results))
 
@@ -38,13 +47,18 @@ def map_tensors(program: Program, onnx: OnnxRunner, input_shape: Mapping[str, Sh
             )
         return paddle_vars if unknown_names else [vars_by_name[name] for name in names]
 
-    fed_vars, results = match_vars(onnx.inputs, body.args, "input"), match_vars(onnx.outputs, body.results, "output")
+    fed_vars = match_vars(onnx.inputs, body.args, "input") if image is None else body.args
+    results = body.results if is_postprocessed else match_vars(onnx.outputs, body.results, "output")
     ops = operators.find_upstream_ops(program, results, fed_vars)
     if missing := [var for op in ops for var in operators.get_operands(op) if var in body.args and var not in fed_vars]:
         raise _create_mismatch_error(onnx, f"lacks the input {missing[0].name!r}")
-    inputs = [_create_input(tensor, var, onnx) for tensor, var in zip(onnx.inputs, fed_vars)]
-    outputs = [(tensor.name, var) for tensor, var in zip(onnx.outputs, results)]
-    names = {renamed.get(name, name): name for name in onnx.intermediate_names}
+    if image is None:
+        inputs = [_create_input(tensor, var, onnx) for tensor, var in zip(onnx.inputs, fed_vars)]
+    else:
+        inputs = get_declared_inputs(program)
+    outputs = [] if is_postprocessed else [(tensor.name, var) for tensor, var in zip(onnx.outputs, results)]
+    task_names = {tensor.name for tensor in onnx.outputs if is_postprocessed}
+    names = {renamed.get(name, name): name for name in onnx.intermediate_names if name not in task_names}
     names |= {var.name: name for name, var in outputs if onnx.intermediate_names}
     intermediates = {
         var: names[var.name]
@@ -53,7 +67,12 @@ def map_tensors(program: Program, onnx: OnnxRunner, input_shape: Mapping[str, Sh
         if var.name in names and var.used and var not in fed_vars and not (var.is_array or var.is_lod)
         if var.dtype is not None and var.dtype.kind != "c" and (op.file_index >= 0 or op.blocks)
     }
-    return TensorMapping(_apply_input_shapes(inputs, input_shape), outputs, intermediates)
+    if is_postprocessed:
+        tail_ops = operators.find_upstream_ops(program, {*results} - intermediates.keys(), intermediates)
+        last_vars = dict.fromkeys([*results, *(var for op in tail_ops for var in operators.get_operands(op))])
+        if not (outputs := [(intermediates[var], var) for var in last_vars if var in intermediates]):
+            raise _create_mismatch_error(onnx, "has none of the Paddle model's tensors")
+    return TensorMapping(_apply_input_shapes(inputs, input_shape), outputs, intermediates, image)
 
 
 def get_declared_inputs(program: Program) -> list[Input]:

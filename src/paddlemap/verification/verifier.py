@@ -71,9 +71,11 @@ class Verification(NamedTuple):
     @property
     def status_message(self) -> str:
         runtime = self.images.runtime if self.images else f"ONNX Runtime {self.onnxruntime_version}"
+        criterion = f"tolerance {self.tolerance:g}"
+        if self.images and self.images.total_count:
+            criterion = f"{self.images.metric}: {self.images.agreement:.2%}"
         return (
-            f"{runtime} {'agrees with' if self.passed else 'differs from'} "
-            f"Paddle {self.paddle_version} (tolerance {self.tolerance:g})."
+            f"{runtime} {'agrees with' if self.passed else 'differs from'} Paddle {self.paddle_version} ({criterion})."
         )
 
 
@@ -89,20 +91,22 @@ def verify_file(
     data_sets: Sequence[DataSet],
     input_shape: Mapping[str, ShapeSpec] | None,
     tolerance: float | None,
+    image: Array | None = None,
 ) -> Verification:
+    """A file with embedded preprocessing gets `image`, from which the only data set was computed."""
     if not is_importable("onnxruntime"):
         python = process.python or (sys.executable if is_importable("paddle") else None)
         # An open .npz file cannot be pickled.
         data_sets = [dict(data) if isinstance(data, Mapping) else data for data in data_sets]
         return call_in_verifier(
-            _verify_in_new_process, python, files, path, data_sets, dict(input_shape or {}), tolerance
+            _verify_in_new_process, python, files, path, data_sets, dict(input_shape or {}), tolerance, image
         )
     import_onnxruntime()
     paddle, onnx = PaddleRunner(files, read_program(files), process), OnnxRunner(path)
     names = [onnx.provenance.renamed.get(tensor.name, tensor.name) for tensor in (*onnx.inputs, *onnx.outputs)]
     if not any(parse_lod_name(name)[0] for name in names):
         paddle.program = remove_lod_boundary(paddle.program)
-    mapping = map_tensors(paddle.program, onnx, input_shape or {})
+    mapping = map_tensors(paddle.program, onnx, input_shape or {}, image)
     if len(data_sets) <= 1:
         return _verify_data_set(paddle, onnx, mapping, data_sets[0] if data_sets else None, tolerance)
     results = []
@@ -147,7 +151,7 @@ def _verify_data_set(
         ]
         passed = divergence is None and all(output.passed for output in outputs)
         results, model_outputs = [var for _, var in mapping.outputs], paddle.program.body.results
-        if results != model_outputs:
+        if results != model_outputs and not (onnx.task_config and onnx.task_config.embeds_postprocessing):
             names = ", ".join(paddle.program.output_names)
             notes.append(f"The file's outputs are changed or reordered: the Paddle model's outputs are {names}.")
             # Callers read outputs by index. Only in paddlemap's exports can --outputs have changed the order.

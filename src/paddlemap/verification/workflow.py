@@ -23,7 +23,7 @@ from paddlemap.verification.paddle_process import PaddleProcess
 from paddlemap.verification.verifier import Verification, verify_file
 
 
-def verify_model(files: ModelFiles, path: Path, options: VerificationOptions) -> Verification:
+def verify_model(files: ModelFiles, path: Path, options: VerificationOptions, model_name: object) -> Verification:
     with open_as_one_model(path) as model_path:
         config = read_metadata(read_file_metadata(model_path))
     is_embedded = config is not None and (config.embeds_preprocessing or config.embeds_postprocessing)
@@ -41,11 +41,16 @@ def verify_model(files: ModelFiles, path: Path, options: VerificationOptions) ->
         return result
 
     with PaddleProcess(options.python) as process:
-        return _run_verification(files, path, options, compare_tensors)
+        return _run_verification(files, path, options, compare_tensors, (model_name, path))
 
 
-def verify_before_writing(source: PaddleSource, plan: Plan, path: Path, options: VerificationOptions) -> Verification:
-    """Verify the temporary file or manifest of an export. A mismatch raises PaddlemapError."""
+def verify_before_writing(
+    source: PaddleSource, plan: Plan, path: Path, options: VerificationOptions, names: tuple[object, object]
+) -> Verification:
+    """Verify the temporary file or manifest of an export. A mismatch raises PaddlemapError.
+
+    `names` are those that the user gave the Paddle model and the output.
+    """
     options.progress("verifying")
 
     def compare_tensors(options: VerificationOptions) -> Verification:
@@ -57,7 +62,7 @@ def verify_before_writing(source: PaddleSource, plan: Plan, path: Path, options:
     with PaddleProcess(options.python) as process:
         # The file declares these shapes under its new input names, and records the configuration.
         file_options = options.replace(input_shape=None, config=None, labels=None)
-        result = _run_verification(source.files, path, file_options, compare_tensors)
+        result = _run_verification(source.files, path, file_options, compare_tensors, names)
     if not result.passed:
         outcome = "Only the report was written." if options.report else "Nothing was written."
         raise PaddlemapError(escape_control_characters(f"{result}\n{outcome}"))
@@ -69,19 +74,20 @@ def _run_verification(
     path: Path,
     options: VerificationOptions,
     compare_tensors: Callable[[VerificationOptions], Verification],
+    names: tuple[object, object],
 ) -> Verification:
     if not options.images:
         return compare_tensors(options)
     from paddlemap.verification.image_verification import verify_on_images
 
     with open_as_one_model(path) as model_path:
-        return verify_on_images(files, model_path, options, compare_tensors)
+        return verify_on_images(files, model_path, options, compare_tensors, names)
 
 
 def _verify_plain_export(
     process: PaddleProcess, source: PaddleSource, plan: Plan, options: VerificationOptions
 ) -> Verification:
-    """Verify the export without its pre- and postprocessing, which leave no input or output that Paddle has."""
+    """Verify a new export without pre- and postprocessing, to find the pass that causes a mismatch."""
     plan = plan.replace_options(preprocess=False, postprocess=False, rename=None, dump_passes=None)
     options = options.replace(input_shape=None)
     with write_temporary_model(source.compile(plan).proto_builder) as path:
