@@ -12,6 +12,7 @@ from paddlemap.mappers.common.windows import emit_int_max, emit_int_min
 
 type Lod = list[Value] | None  # the offsets of each level, the outermost first
 
+_MAX_WINDOW = 1 << 16
 _MAX_PADDING_FACTOR = 4  # a group's padded batch has at most this many times the rows of all sequences
 MIN_GROUP_SIZE = _MAX_PADDING_FACTOR  # so many sequences fit in one group, whatever their lengths
 
@@ -170,6 +171,22 @@ class Sequences(Batch):
         """Return the rows of the sequences at `indices`, and their offsets."""
         selected = Sequences.from_lengths(self.g, self.g.Gather(self.lengths, indices))
         return self.g.Gather(x, selected.get_row_indices(self.g.Gather(self.starts, indices))), selected.offsets
+
+
+def gather_context(sequences: Sequences, x: Value, start: int, length: int, padding: Value) -> Value:
+    """Return [row, length, ...]: the rows from `start` steps after each row, and `padding` outside its sequence.
+
+    `padding` is one row, or a row for each step before the sequence followed by one for each step after it.
+    """
+    if not 0 < length <= _MAX_WINDOW:
+        raise Unsupported(f"the window has {length} steps; expected 1 to {_MAX_WINDOW}")
+    g, row_count = sequences.g, sequences.g.size(x, 0)
+    steps = sequences.row_coordinates[1][:, None] + (g.arange(length) + start)
+    starts, lengths = (sequences.repeat_rows(part)[:, None] for part in (sequences.starts, sequences.lengths))
+    padding_rows = row_count
+    if padding.dims[0] != 1:
+        padding_rows = g.Where(steps < 0, steps, steps - lengths) + (row_count + max(-start, 0))
+    return g.Gather(g.concat([x, padding], 0), g.Where((steps >= 0) & (steps < lengths), starts + steps, padding_rows))
 
 
 def require_lod(x: Value, lod: Lod) -> list[Value]:

@@ -1,8 +1,8 @@
 """Fusions of operators on LoD tensors. `use_seq` only selects the order in which the kernel computes."""
 
 from paddlemap import Builder, Mapper, Unsupported, Value, Values, register
-from paddlemap.mappers.common.lod import Lod, Sequences, require_lod
-from paddlemap.mappers.sequences.operators import SequencePool, gather_context
+from paddlemap.mappers.common.lod import Lod, Sequences, gather_context, require_lod
+from paddlemap.mappers.sequences.operators import SequencePool
 from paddlemap.mappers.sequences.recurrent import TimeSteps, emit_gru, emit_lstm
 
 _IGNORED = ("use_seq", "scale_data", "shift_data", "scale_weights")  # the scales apply only after oneDNN's `quantize`

@@ -138,8 +138,7 @@ class RowConvolution(Mapper):
 
     def opset7(self, g: Builder, x: Value, x_lod: list[Value] | None, filter: Value) -> Value:
         if x.rank != 3:
-            from paddlemap.mappers.common.lod import Sequences
-            from paddlemap.mappers.sequences.operators import gather_context
+            from paddlemap.mappers.common.lod import Sequences, gather_context
 
             padding = g.full([1, g.size(x, 1)], 0, x.dtype)
             context = gather_context(Sequences.from_lod(g, x, x_lod), x, 0, filter.known_size(0), padding)

@@ -13,11 +13,17 @@ from paddlemap.mappers.common.indices import (
     require_positive,
     scatter_nd,
 )
-from paddlemap.mappers.common.lod import Batch, Lod, Sequences, require_lod, validate_lod, validate_offsets
+from paddlemap.mappers.common.lod import (
+    Batch,
+    Lod,
+    Sequences,
+    gather_context,
+    require_lod,
+    validate_lod,
+    validate_offsets,
+)
 from paddlemap.mappers.common.operands import lookup_option
 from paddlemap.mappers.tensor.padding import pad_axes
-
-_MAX_WINDOW = 1 << 16
 
 
 @register("lod_to_lengths")
@@ -121,22 +127,6 @@ class SequenceSoftmax(Mapper):
             return g.swap_axes(g.Softmax(batch.pad(logits, -math.inf), axis=1), 0, 1)
 
         return g.reshape(sequences.map_batches(normalize_batch, [], x.dtype, sequences.row_coordinates[1]), g.sizes(x))
-
-
-def gather_context(sequences: Sequences, x: Value, start: int, length: int, padding: Value) -> Value:
-    """Return [row, length, ...]: the rows from `start` steps after each row, and `padding` outside its sequence.
-
-    `padding` is one row, or a row for each step before the sequence followed by one for each step after it.
-    """
-    if not 0 < length <= _MAX_WINDOW:
-        raise Unsupported(f"the window has {length} steps; expected 1 to {_MAX_WINDOW}")
-    g, row_count = sequences.g, sequences.g.size(x, 0)
-    steps = sequences.row_coordinates[1][:, None] + (g.arange(length) + start)
-    starts, lengths = (sequences.repeat_rows(part)[:, None] for part in (sequences.starts, sequences.lengths))
-    padding_rows = row_count
-    if padding.dims[0] != 1:
-        padding_rows = g.Where(steps < 0, steps, steps - lengths) + (row_count + max(-start, 0))
-    return g.Gather(g.concat([x, padding], 0), g.Where((steps >= 0) & (steps < lengths), starts + steps, padding_rows))
 
 
 @register("sequence_conv")
