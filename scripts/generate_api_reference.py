@@ -24,6 +24,7 @@ examples. The builder also has one method for each ONNX operator, which editors 
 `python scripts/generate_api_reference.py` generates this page."""
 OPTION_CLASSES = {
     "export": options.ExportOptions,
+    "export_ocr": options.ExportOcrOptions,
     "inspect": options.InspectOptions,
     "optimize": options.OptimizeOptions,
     "verify": options.VerifyOptions,

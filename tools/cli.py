@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 COMMANDS = {
     "export": "convert Paddle models to ONNX",
+    "export-ocr": "convert an OCR pipeline to one ONNX file: a page in, its text out",
     "optimize": "simplify, edit or retarget an ONNX file",
     "quantize": "convert a model to int8, where that is accurate and faster",
     "verify": "compare an export with Paddle, and find the first divergence",

@@ -20,16 +20,19 @@ from paddlemap.core.image_tasks.steps import (
 
 CLASSIFICATION, DETECTION, SEGMENTATION = "classification", "detection", "segmentation"
 TEXT_DETECTION, TEXT_RECOGNITION = "text_detection", "text_recognition"
+OCR = "ocr"  # a whole pipeline, which `export-ocr` writes
 TABLE_STRUCTURE, FORMULA_RECOGNITION, UNWARPING = "table_structure", "formula_recognition", "unwarping"
 KEYPOINT_DETECTION, ANOMALY_DETECTION = "keypoint_detection", "anomaly_detection"
 MULTILABEL_CLASSIFICATION, FEATURE_EXTRACTION = "multilabel_classification", "feature_extraction"
 _TASKS_WITH_GEOMETRY = (TABLE_STRUCTURE, FORMULA_RECOGNITION, KEYPOINT_DETECTION)  # a plain resize would be wrong
 TASKS = (
-    *(CLASSIFICATION, DETECTION, SEGMENTATION, TEXT_DETECTION, TEXT_RECOGNITION),
+    *(CLASSIFICATION, DETECTION, SEGMENTATION, TEXT_DETECTION, TEXT_RECOGNITION, OCR),
     *(*_TASKS_WITH_GEOMETRY, UNWARPING, ANOMALY_DETECTION, MULTILABEL_CLASSIFICATION, FEATURE_EXTRACTION),
 )
 TOP_COUNT = 5  # the number of classes that postprocessing returns
 IMAGE_INPUT = "image"  # the only input of a file with embedded preprocessing
+TEXT_OUTPUT = "text_utf8"
+MIN_TEXT_SIDE = 3  # in pixels of a text detector's map; a thinner region is noise
 SIZE_INPUTS = ("im_shape", "scale_factor")  # PaddleDetection's: the resized (height, width), and their ratios
 
 _TASK, _LABELS = "paddlemap.task", "paddlemap.labels"

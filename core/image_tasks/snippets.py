@@ -37,10 +37,15 @@ def _list_lines(config: TaskConfig, outputs: Sequence[Tensor]) -> list[str]:
     label = "labels[int(i)]" if config.labels else "int(i)"
     if config.task == tasks.DETECTION:
         return _list_detection_lines(config, outputs, label)
-    if config.task == tasks.TEXT_DETECTION:
+    if config.task == tasks.TEXT_DETECTION and not config.embeds_postprocessing:
         return _create_region_lines(config)
     if not config.embeds_postprocessing:
         return ["print(outputs)"]
+    if config.task == tasks.TEXT_DETECTION:
+        return ["boxes, scores = outputs", "for corners in boxes:", "    print(corners.tolist())"]
+    if config.task in (tasks.OCR, tasks.TEXT_RECOGNITION) and len(outputs) == 3:
+        first_output = "boxes" if config.task == tasks.OCR else "label_ids"
+        return [f"{first_output}, scores, text = outputs", "print(text.tobytes().decode())"]
     if config.task == tasks.SEGMENTATION:
         return ["(mask,) = outputs", "print(mask.shape, mask.max())"]
     if config.task == tasks.TEXT_RECOGNITION and config.labels:
@@ -77,6 +82,8 @@ def _create_region_lines(config: TaskConfig) -> list[str]:
         '    mask = cv2.fillPoly(scores * 0, [cv2.boxPoints((center, (w, h), angle)).astype("int32")], 1)',
         f"    if min(w, h) >= 3 and scores[mask > 0].mean() >= {config.box_threshold}:",
         f"        d = {config.unclip_ratio} * w * h / (w + h)",
-        "        print((cv2.boxPoints((center, (w + d, h + d), angle)) * image.shape[1::-1] / scores.shape[::-1])"
-        ".round().tolist())",
+        "        box = cv2.boxPoints((center, (w + d, h + d), angle)) * image.shape[1::-1] / scores.shape[::-1]",
+        "        box = sorted(box.round().clip(0, [side - 1 for side in image.shape[1::-1]]).tolist())",
+        "        left, right = (sorted(pair, key=lambda point: point[1]) for pair in (box[:2], box[2:]))",
+        "        print([left[0], *right, left[1]])  # clockwise from the top left",
     ]

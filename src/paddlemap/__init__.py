@@ -11,6 +11,7 @@ TYPE_CHECKING = False  # `typing` is slow to import
 if TYPE_CHECKING:
     from paddlemap.api.conversion import export
     from paddlemap.api.inspection import inspect
+    from paddlemap.api.ocr import export_ocr
     from paddlemap.api.optimization import optimize
     from paddlemap.api.quantization import quantize
     from paddlemap.api.verification import verify
@@ -38,6 +39,7 @@ _HOMES = {
     "core.tensors.dtypes": ("DType",),
     "core.onnx_ir.graph": ("Complex", "Graph", "Node", "Value"),
     "core.lowering.mapper": ("Mapper", "Values", "register"),
+    "api.ocr": ("export_ocr",),
     "api.optimization": ("optimize",),
     "api.quantization": ("quantize",),
     "api.inspection": ("inspect",),
@@ -67,6 +69,7 @@ __all__ = [
     "__version__",
     "auto_map",
     "export",
+    "export_ocr",
     "get_target",
     "graph_pass",
     "inspect",

@@ -27,6 +27,7 @@ from paddlemap.verification import image_verification
 from paddlemap.verification.divergence import NO_DIVERGENCE_NOTE
 from paddlemap.verification.image_comparison import Probe
 from paddlemap.verification.image_summary import ImageVerification
+from paddlemap.verification.ocr_reference import order_corners
 from paddlemap.verification.verifier import Verification
 from tests import image_models
 from tests.programs import make_pir_data, make_pir_fetch, make_pir_op, make_pir_type, write_pir
@@ -181,7 +182,7 @@ def test_inspect_snippet_prints_result(models, images, tmp_path, monkeypatch, ca
     output, config = capsys.readouterr().out, load_task_config(path)
     result = decode_outputs(config, run_on_images(path, images)[0])
     if task == "text_detection":
-        assert str(result.corners[-1].round().tolist()) in output
+        assert str(order_corners(result.corners[-1].round().clip(0, (95, 63))).tolist()) in output
     elif task == "segmentation":
         assert output.startswith("(64, 96)")
     else:

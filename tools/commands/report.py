@@ -97,7 +97,8 @@ def show_verification(verification: Verification) -> None:
         (name, *("-" if error is None else f"{error:.1e}" for error in errors), _format_result(passed, note))
         for name, passed, *errors, note in verification.outputs
     ]
-    console.print_table(("output", "largest error", "relative", "result"), rows)
+    if rows:
+        console.print_table(("output", "largest error", "relative", "result"), rows)
     if verification.divergence:
         console.print_message(verification.divergence, "bold red")
     for note in verification.notes:

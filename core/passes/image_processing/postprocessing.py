@@ -2,25 +2,42 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from paddlemap.core.builder.builder import Builder
 from paddlemap.core.errors import PaddlemapError
-from paddlemap.core.image_tasks.config import CLASSIFICATION, SEGMENTATION, TEXT_RECOGNITION, TOP_COUNT, TaskConfig
+from paddlemap.core.image_tasks.config import (
+    CLASSIFICATION,
+    SEGMENTATION,
+    TEXT_DETECTION,
+    TEXT_OUTPUT,
+    TEXT_RECOGNITION,
+    TOP_COUNT,
+    TaskConfig,
+)
 from paddlemap.core.onnx_ir.graph import Graph, Value
 from paddlemap.core.passes.image_processing.task_decoders import DECODERS, create_task_decoding_pass
+from paddlemap.core.passes.image_processing.text import decoding, regions, segments
+from paddlemap.core.passes.image_processing.text.decoding import get_logits
 from paddlemap.core.passes.infrastructure.base import Pass, graph_pass
 from paddlemap.core.tensors import dtypes
 
-REQUIRED_OPSET = 11
-_OUTPUT_RANKS = {CLASSIFICATION: (2,), TEXT_RECOGNITION: (3,), SEGMENTATION: (3, 4)}
+_OUTPUT_RANKS = {CLASSIFICATION: (2,), TEXT_RECOGNITION: (3,), SEGMENTATION: (3, 4), TEXT_DETECTION: (4,)}
 
 
-def create_postprocessing_pass(config: TaskConfig) -> Pass:
+def get_postprocessing_opset(config: TaskConfig) -> int:
+    return segments.REQUIRED_OPSET if config.task == TEXT_DETECTION else 11
+
+
+def create_postprocessing_pass(config: TaskConfig, has_text_output: bool = False) -> Pass:
     """With embedded preprocessing the results have no batch axis."""
     if config.has_polygons:
         raise PaddlemapError(
             "--postprocess finds no polygons, which this detector needs (box_type: poly). Omit it: "
             "with --preprocess, `paddlemap inspect` prints the code that finds them."
         )
+    if has_text_output and not (config.task == TEXT_RECOGNITION and config.labels):
+        raise PaddlemapError("--text-output is for a text recognizer with a dictionary, which --labels can give.")
     if config.task in DECODERS:
         return create_task_decoding_pass(config)
     if config.task not in _OUTPUT_RANKS:
@@ -29,7 +46,7 @@ def create_postprocessing_pass(config: TaskConfig) -> Pass:
 
     @graph_pass
     def embed_postprocessing(graph: Graph, g: Builder) -> None:
-        """Replace the outputs with the best classes, the decoded text or the mask."""
+        """Replace the outputs with the best classes, the decoded text, the text boxes or the mask."""
         output, is_single = graph.outputs[0], config.embeds_preprocessing
         is_class_map = config.task == SEGMENTATION and (output.rank == 3 or output.dims[1:2] == (1,))
         if output.rank not in _OUTPUT_RANKS[config.task] or dtypes.is_float(output.dtype) == is_class_map:
@@ -41,21 +58,16 @@ def create_postprocessing_pass(config: TaskConfig) -> Pass:
         with g.enter_subgraph() as nodes:
             if config.task == SEGMENTATION:
                 results = {"mask": _emit_mask(g, output, graph.inputs[0], is_single)}
+            elif config.task == TEXT_DETECTION:
+                results = dict(zip(("boxes", "scores"), _emit_text_boxes(g, output, graph.inputs[0], config)))
+            elif config.task == TEXT_RECOGNITION:
+                results = _emit_text(g, output, config, has_text_output)
             else:
-                decode = _emit_top_classes if config.task == CLASSIFICATION else _emit_ctc_decoding
-                results = dict(zip(("label_ids", "scores"), decode(g, output, is_single)))
+                results = dict(zip(("label_ids", "scores"), _emit_top_classes(g, output, is_single)))
         graph.nodes, graph.outputs, graph.output_names = [*graph.nodes, *nodes], [*results.values()], [*results]
         graph.prune()
 
     return embed_postprocessing
-
-
-def _get_logits(probabilities: Value, axis: int) -> Value | None:
-    """Return the input of the Softmax over `axis` that produces `probabilities`."""
-    softmax = probabilities.get_producer("Softmax")
-    if softmax is None or "axis" not in softmax.attrs or softmax.attrs["axis"] % probabilities.rank != axis:
-        return None
-    return softmax.get_input(0)
 
 
 def _emit_top_classes(g: Builder, output: Value, is_single: bool) -> tuple[Value, Value]:
@@ -64,15 +76,32 @@ def _emit_top_classes(g: Builder, output: Value, is_single: bool) -> tuple[Value
     return g.as_index(label_ids), scores
 
 
+def _emit_text_boxes(g: Builder, output: Value, image: Value, config: TaskConfig) -> Sequence[Value]:
+    maps = g.cast(output, dtypes.FLOAT32)[:, 0]
+    if config.embeds_preprocessing:
+        return regions.emit_text_boxes(g, g.squeeze(maps, [0]), g.sizes(image)[:2], config)
+    return regions.emit_batched_text_boxes(g, maps, g.sizes(image)[2:], config)
+
+
+def _emit_text(g: Builder, output: Value, config: TaskConfig, has_text_output: bool) -> dict[str, Value]:
+    is_single, labels = config.embeds_preprocessing, config.labels
+    label_ids, scores = _emit_ctc_decoding(g, output, is_single)
+    if decoding.has_right_to_left_labels(labels):
+        label_ids, scores = decoding.reorder_lines(g, labels, label_ids, scores)
+    results = {"label_ids": g.as_index(label_ids), "scores": scores}
+    if has_text_output:
+        text_ids = label_ids if is_single else decoding.join_lines(g, label_ids)
+        results[TEXT_OUTPUT] = decoding.encode_text(g, labels, text_ids)
+    return results
+
+
 def _emit_ctc_decoding(g: Builder, output: Value, is_single: bool) -> tuple[Value, Value]:
     """Remove blanks and repeats. In a batch, each row is padded with the blank 0 and the score 0."""
-    logits = _get_logits(output, 2)
+    logits = get_logits(output, 2)
     rows = output if logits is None else logits
     rows = g.squeeze(rows, [0]) if is_single else rows
     label_ids = g.ArgMax(rows, axis=-1, keepdims=0)
-    previous_ids = g.concat([label_ids[..., :1] * 0, label_ids[..., :-1]], -1)
-    previous_ids.shape = label_ids.shape
-    is_character = (label_ids > 0) & ~g.Equal(label_ids, previous_ids)
+    is_character = decoding.find_characters(g, label_ids)
 
     def compute_best_scores(rows: Value) -> Value:
         axis = rows.rank - 1
@@ -84,18 +113,18 @@ def _emit_ctc_decoding(g: Builder, output: Value, is_single: bool) -> tuple[Valu
         steps = g.squeeze(g.NonZero(is_character), [0])
         # One extra row keeps the reductions non-empty for a line without text, on which OpenCV would fail.
         scores = compute_best_scores(g.Gather(rows, g.concat([steps, g.const([0])], 0)))
-        return g.as_index(g.Gather(label_ids, steps)), g.Gather(scores, g.arange(g.size(steps, 0)))
+        return g.Gather(label_ids, steps), g.Gather(scores, g.arange(g.size(steps, 0)))
     step_count = g.size(label_ids, 1)
     priorities = g.Where(is_character, g.cast(step_count - g.arange(step_count), dtypes.FLOAT32), 0.0)
     order = g.TopK(priorities, [step_count], axis=1)[1]
     label_ids = g.GatherElements(g.Where(is_character, label_ids, 0), order, axis=1)
-    return g.as_index(label_ids), g.GatherElements(g.Where(is_character, compute_best_scores(rows), 0.0), order, axis=1)
+    return label_ids, g.GatherElements(g.Where(is_character, compute_best_scores(rows), 0.0), order, axis=1)
 
 
 def _emit_mask(g: Builder, output: Value, image: Value, is_single: bool) -> Value:
     """Resize the class map to the size of `image` with the nearest neighbor, as PaddleX does."""
     if dtypes.is_float(output.dtype):
-        logits = _get_logits(output, 1)
+        logits = get_logits(output, 1)
         output = g.ArgMax(output if logits is None else logits, axis=1, keepdims=0)
     mask = g.cast(g.squeeze(output, [1]) if output.rank == 4 else output, dtypes.INT32)
     for axis, size in zip((1, 2), g.sizes(image)[:2] if is_single else g.sizes(image)[2:]):

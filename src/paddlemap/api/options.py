@@ -9,13 +9,15 @@ from paddlemap.options.groups import (
     LoweringOptions,
     MeasurementOptions,
     NmsOptions,
+    OcrOptions,
     PaddleModelOptions,
     PassDebugOptions,
     PassOptions,
+    PluginOptions,
     TargetOptions,
     VerificationOptions,
 )
-from paddlemap.options.types import Boolean, InputSpecs
+from paddlemap.options.types import Boolean, Callback, FilePath, HtmlPath, InputSpecs, Ratio
 
 
 class InspectOptions(TargetOptions, PaddleModelOptions):
@@ -26,6 +28,12 @@ class VerifyOptions(VerificationOptions):
     """The keywords of `verify`."""
 
     implied_names = ("verify",)
+    recognizer: FilePath = FilePath(
+        "for a file of export-ocr: its recognizer; MODEL is its detector",
+        "MODEL",
+        excludes=("config", "labels", "data", "tolerance", "input_shape"),
+    )
+    classifier: FilePath = FilePath("for a file of export-ocr: its classifier", "MODEL", needs=("recognizer",))
 
 
 class ConversionOptions(PassDebugOptions, MeasurementOptions, GraphOptions):
@@ -55,3 +63,22 @@ class ExportOptions(LoweringOptions, VerificationOptions, OptimizeOptions):
     implied_names = ("export",)
     input_spec: InputSpecs = InputSpecs()
     verify: Boolean = Boolean("compare with Paddle first, and write only if they agree", group=VERIFICATION)
+
+
+class ExportOcrOptions(OcrOptions, PluginOptions):
+    """The keywords of `export_ocr`."""
+
+    progress: Callback = Callback()
+    verify: Boolean = Boolean(
+        "compare with Paddle and OpenCV first, and write only if they agree", group=VERIFICATION, needs=("images",)
+    )
+    images: FilePath = FilePath("the pages to verify on", "DIR", group=VERIFICATION, needs=("verify",), is_input=True)
+    min_agreement: Ratio = Ratio(
+        "the lowest share of equal characters that passes (default: 0.95)", "X", group=VERIFICATION, needs=("verify",)
+    )
+    report: HtmlPath = HtmlPath(
+        "write a page with both results for the worst images", "FILE.html", group=VERIFICATION, needs=("verify",)
+    )
+    python: FilePath = FilePath(
+        "the Python that has Paddle (default: this one)", "PATH", group=VERIFICATION, needs=("verify",)
+    )

@@ -29,6 +29,22 @@ class Converter[Model, **Keywords](Protocol):
     def __call__(self, model: Model, path: None = None, *args: Keywords.args, **kwargs: Keywords.kwargs) -> bytes: ...
 
 
+class Composer[**Keywords](Protocol):
+    @overload
+    def __call__(
+        self, detector: PathLike, recognizer: PathLike, path: PathLike, *args: Keywords.args, **kwargs: Keywords.kwargs
+    ) -> Summary: ...
+    @overload
+    def __call__(
+        self,
+        detector: PathLike,
+        recognizer: PathLike,
+        path: None = None,
+        *args: Keywords.args,
+        **kwargs: Keywords.kwargs,
+    ) -> bytes: ...
+
+
 class UnaryFunction[Result, **Keywords](Protocol):
     def __call__(self, model: PathLike, *args: Keywords.args, **kwargs: Keywords.kwargs) -> Result: ...
 
@@ -44,6 +60,9 @@ class KeywordDecorators[**Keywords]:
         self.options_class = options_class
 
     def decorate_converter[Model](self, function: Callable[[Model | None], object]) -> Converter[Model, Keywords]:
+        return declare_keywords(function, self.options_class)  # type: ignore[no-any-return]
+
+    def decorate_composer(self, function: Callable[[PathLike, PathLike], object]) -> Composer[Keywords]:
         return declare_keywords(function, self.options_class)  # type: ignore[no-any-return]
 
     def decorate_unary[Result](self, function: Callable[[PathLike], Result]) -> UnaryFunction[Result, Keywords]:

@@ -58,9 +58,7 @@ def convert_model(
     """
     input_paths = [Path(input_path) for input_path in (model_path, *source.paths, *options.list_input_paths())]
     if path is not None:
-        check_paths(path=path)
-        check_output(path := Path(path), input_paths)
-        check_replaceable(path)
+        path = check_output_path(path, input_paths)
     elif options.partition:
         raise InvalidOptionError("`partition` writes several files. Give an output path.")
     options.progress("converting")
@@ -73,6 +71,14 @@ def convert_model(
     else:
         result = write_compilation(compilation, path, verify)
     return result._replace(**measurements._asdict()) if measurements and isinstance(result, Summary) else result
+
+
+def check_output_path(path: PathLike, input_paths: Sequence[PathLike]) -> Path:
+    """Raise if `path` cannot be written, or if writing it would replace one of `input_paths`."""
+    check_paths(path=path)
+    check_output(Path(path), [*map(Path, input_paths)])
+    check_replaceable(Path(path))
+    return Path(path)
 
 
 def write_compilation(compilation: Compilation, path: Path | None, verify: Verifier | None = None) -> Summary | bytes:

@@ -40,9 +40,9 @@ def fit_plan_to_task(plan: Plan, files: ModelFiles, program: Program) -> tuple[P
         plan, config = _specialize_input_shapes(plan, program, config)
         plan = _require_opset(plan, get_required_opset(config), "--preprocess")
     if options.postprocess:
-        from paddlemap.core.passes.image_processing.postprocessing import REQUIRED_OPSET
+        from paddlemap.core.passes.image_processing.postprocessing import get_postprocessing_opset
 
-        plan = _require_opset(plan, REQUIRED_OPSET, "--postprocess")
+        plan = _require_opset(plan, get_postprocessing_opset(config), "--postprocess")
     return plan._replace(task=config), toolkit_config._replace(config=config)
 
 

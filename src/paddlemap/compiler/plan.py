@@ -45,6 +45,7 @@ class Plan(NamedTuple):
     quantization: QuantizationChoices | None = None
     task: TaskConfig | None = None  # what `preprocess` and `postprocess` embed; lowering reads it from the model
     skipped_names: frozenset[str] = frozenset()  # disabled passes that the file does not record
+    composition: PassList = ()  # for a graph of several compiled models, the only passes that remain
 
     def replace_options(self, **changes: Any) -> Plan:
         """Return a plan with other options. They must not be those that select the plugins, target or opsets."""
@@ -68,6 +69,8 @@ class Plan(NamedTuple):
     @property
     def passes(self) -> PassList:
         """Every transformation between lowering and writing, in order, including the disabled ones."""
+        if self.composition:
+            return self.composition
         options, target = self.options, self.target
         passes = [*self._list_interface_passes(), *(GENERAL_OPTIMIZATIONS if options.optimize else ())]
         legalizations = [*target.legalizations, *self._list_plugin_passes("legalization")]
@@ -104,8 +107,9 @@ class Plan(NamedTuple):
             from paddlemap.core.passes.image_processing.preprocessing import create_preprocessing_pass
 
             task = self.task or TaskConfig(CLASSIFICATION)  # without a model the passes are only listed
+            has_text_output = options.text_output and self.task is not None
             passes += [create_preprocessing_pass(task)] if options.preprocess else []
-            passes += [create_postprocessing_pass(task)] if options.postprocess else []
+            passes += [create_postprocessing_pass(task, has_text_output)] if options.postprocess else []
 
         @graph_pass
         def rename_tensors(graph: Graph, g: Builder) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from paddlemap.core.errors import PaddlemapError
 from paddlemap.core.files.paths import PathLike
-from paddlemap.core.image_tasks.config import TaskConfig, read_metadata
+from paddlemap.core.image_tasks.config import OCR, TaskConfig, read_metadata
 from paddlemap.core.onnx_format.graph_protos import get_metadata
 from paddlemap.core.readers.onnx.model_file import OnnxFile
 from paddlemap.core.readers.paddle.locate import ModelFiles
@@ -25,6 +25,8 @@ def load_task_config(
     Raise PaddlemapError unless both the task and the preprocessing are known.
     """
     default = model.config if isinstance(model, ModelFiles) else read_metadata(read_file_metadata(Path(model)))
+    if isinstance(default, TaskConfig) and default.task == OCR:
+        raise PaddlemapError("The file is an OCR pipeline, which only `verify` and `export-ocr` compare on --images.")
     if (toolkit_config := load_config(default, config, labels)) is None:
         raise PaddlemapError(
             f"--images needs the model's preprocessing, and it has no configuration. {CONFIG_SUGGESTION}"

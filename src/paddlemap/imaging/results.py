@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from paddlemap.core.errors import PaddlemapError
+from paddlemap.core.image_tasks import bidi
 from paddlemap.core.image_tasks import config as tasks
 from paddlemap.core.image_tasks.config import TaskConfig
 from paddlemap.core.tensors.dtypes import Array
@@ -17,7 +18,6 @@ from paddlemap.imaging.task_results import Record, decode_record
 SCORE_MARGIN = 0.05  # a box this far below the threshold can still match one above it
 _ANOMALY_THRESHOLD = 0.01  # PaddleX's
 _MAX_BOXES = 1000  # PaddleOCR's max_candidates
-_MIN_TEXT_SIDE = 3
 
 
 class Labels(NamedTuple):
@@ -65,6 +65,13 @@ def describe_result(config: TaskConfig, result: Result) -> str:
     return f'"{"".join(map(config.get_label, result.label_ids))}"'
 
 
+def convert_to_image_pixels(boxes: Boxes, image_size: Sequence[int]) -> Boxes:
+    """Scale text boxes from their map to an image of (height, width), and round and clip them as PaddleOCR does."""
+    limits = np.array(image_size[::-1])
+    corners = np.round(boxes.corners * (limits / (boxes.map_size or image_size)[::-1]))
+    return boxes._replace(corners=np.clip(corners, 0, limits - 1).astype(np.float32), map_size=None)
+
+
 def _is_postprocessed(outputs: Sequence[Array]) -> bool:
     """Return True for `label_ids` and `scores`. Under --index-dtype, the former may be float32."""
     return len(outputs) == 2 and outputs[0].shape == outputs[1].shape and bool((outputs[0] % 1 == 0).all())
@@ -79,14 +86,19 @@ def _decode_classes(_: TaskConfig, outputs: Sequence[Array]) -> Labels | None:
     return Labels(label_ids, outputs[0][0][label_ids])
 
 
-def _decode_text(_: TaskConfig, outputs: Sequence[Array]) -> Labels | None:
-    if _is_postprocessed(outputs):
-        return Labels(outputs[0][outputs[0] != 0].astype(np.int64), outputs[1][outputs[0] != 0])
+def _decode_text(config: TaskConfig, outputs: Sequence[Array]) -> Labels | None:
+    if _is_postprocessed(outputs[:2]):
+        result = Labels(outputs[0][outputs[0] != 0].astype(np.int64), outputs[1][outputs[0] != 0])
+        text = "".join(map(config.get_label, result.label_ids))
+        if outputs[2:] and outputs[2].tobytes() != text.encode(errors="replace"):
+            raise PaddlemapError(f"The output {tasks.TEXT_OUTPUT} differs from the labels of label_ids, {text!r}.")
+        return result
     if outputs[0].ndim != 3:
         return None
     label_ids = outputs[0][0].argmax(-1)
     is_character = (label_ids != 0) & (np.diff(label_ids, prepend=0) != 0)
-    return Labels(label_ids[is_character], outputs[0][0].max(-1)[is_character])
+    logical_ids, order = bidi.reorder_line(config.labels, label_ids[is_character].tolist())
+    return Labels(np.array(logical_ids, np.int64), outputs[0][0].max(-1)[is_character][order])
 
 
 def _decode_mask(_: TaskConfig, outputs: Sequence[Array]) -> Mask | None:
@@ -121,20 +133,24 @@ def _decode_detections(config: TaskConfig, outputs: Sequence[Array]) -> Boxes | 
 
 def _decode_text_regions(config: TaskConfig, outputs: Sequence[Array]) -> Boxes | None:
     """DB's postprocessing: the enlarged minimum-area rectangle of each region of the probability map."""
+    if len(outputs) == 2 and outputs[0].shape == (*outputs[1].shape, 4, 2):  # the graph's postprocessing
+        return Boxes(np.zeros(outputs[1].size, np.int64), outputs[1].reshape(-1), outputs[0].reshape(-1, 4, 2))
     if outputs[0].ndim != 4:
         return None
     cv2, probabilities = import_image_library(), outputs[0][0, 0].astype(np.float32)
     bitmap = (probabilities > config.pixel_threshold).astype(np.uint8)
     scores, corners = [], []
-    for contour in cv2.findContours(bitmap, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)[0][:_MAX_BOXES]:
+    for contour in cv2.findContours(bitmap, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)[0]:
         center, (width, height), angle = rectangle = cv2.minAreaRect(contour)
-        if min(width, height) < _MIN_TEXT_SIDE:
+        if min(width, height) < tasks.MIN_TEXT_SIDE - 1e-3:
             continue
         points = cv2.boxPoints(rectangle)
         left, top = np.maximum(np.floor(points.min(0)), 0).astype(int)
         right, bottom = np.ceil(points.max(0)).astype(int)
         window = probabilities[top : bottom + 1, left : right + 1]
-        mask = cv2.fillPoly(np.zeros(window.shape, np.uint8), [(points - (left, top)).astype(np.int32)], 1)
+        mask = cv2.fillPoly(
+            np.zeros(window.shape, np.uint8), [np.floor(points - (left, top) + 1e-3).astype(np.int32)], 1
+        )
         if (score := cv2.mean(window, mask)[0]) > config.box_threshold - SCORE_MARGIN:
             growth = config.unclip_ratio * width * height / (width + height)  # twice area * ratio / perimeter
             scores.append(score)

@@ -10,6 +10,7 @@ from paddlemap.options.types import (
     Choices,
     ConfigPath,
     DataSets,
+    DetectorSide,
     FilePath,
     FilePaths,
     HtmlPath,
@@ -23,10 +24,11 @@ from paddlemap.options.types import (
     Ratio,
     Renames,
     Shapes,
+    Widths,
 )
 
 RUNTIME, EDITS, PASSES, VERIFICATION = "runtime", "edits", "passes", "verification"
-SAMPLES, TUNING = "samples", "tuning"
+SAMPLES, TUNING, PIPELINE = "samples", "tuning", "pipeline"
 _READS_CONFIG = ("images", "data", "export", "quantize", "verify")
 _RUNS_SAMPLES = ("verify", "tune", "fp16", "quantize", "toolchain")
 
@@ -175,7 +177,25 @@ class LoweringOptions(NmsOptions):
         "take one uint8 RGB image, and preprocess it in the graph", group=EDITS, excludes=("verify !images",)
     )
     postprocess: Boolean = Boolean(
-        "return the best classes, the decoded text or the mask", group=EDITS, excludes=("verify !images",)
+        "return the best classes, the decoded text, the text boxes or the mask",
+        group=EDITS,
+        excludes=("verify !images",),
+    )
+    text_output: Boolean = Boolean("also return a recognizer's text as UTF-8", group=EDITS, needs=("postprocess",))
+
+
+class OcrOptions(Options):
+    classifier: FilePath = FilePath("the model that finds lines that are upside down", "MODEL")
+    labels: FilePath = FilePath("the recognizer's dictionary, one entry a line", "FILE", is_input=True)
+    detector_side: DetectorSide = DetectorSide(
+        "shrink the page to at most this long side for the detector (preset: 960)", "PIXELS", group=PIPELINE
+    )
+    pixel_threshold: Ratio = Ratio("the probability above which a pixel is text (preset: 0.3)", "X", group=PIPELINE)
+    box_threshold: Ratio = Ratio("the lowest mean probability of a box (preset: 0.6)", "X", group=PIPELINE)
+    unclip_ratio: PositiveNumber = PositiveNumber("how far each box grows (preset: 1.5)", "X", group=PIPELINE)
+    text_threshold: Ratio = Ratio("the lowest score of a line that is returned (default: 0.5)", "X", group=PIPELINE)
+    width_buckets: Widths = Widths(
+        "pad lines to these widths and batch them, for a GPU", "320,640,1280", group=PIPELINE
     )
 
 

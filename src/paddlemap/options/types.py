@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import math
+import operator
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from numbers import Integral, Real
@@ -121,6 +122,16 @@ class PositiveInteger(Integer):
         return super().is_valid(value) and value > 0
 
 
+class DetectorSide(Integer):
+    expected = "an integer from 32 to 4000"  # PaddleX's max_side_limit
+
+    def is_valid(self, value: Any) -> bool:
+        return super().is_valid(value) and 32 <= value <= 4000
+
+    def normalize(self, value: Any) -> int:
+        return int(value)
+
+
 class PositiveNumber(Option[float, float | None]):
     expected = "a positive number"
 
@@ -216,6 +227,23 @@ class Names(ListOption[str]):
         if not isinstance(value, str):
             return list(value)
         return [name.strip() for name in value.replace("\N{FULLWIDTH COMMA}", ",").split(",") if name.strip()]
+
+
+class Widths(Option[str | Sequence[int], Sequence[int]]):
+    """A string separates them with commas. They are stored in ascending order."""
+
+    expected, default = "up to 64 widths from 32 to 16384, such as 320,640,1280", ()
+
+    def is_valid(self, value: Any) -> bool:
+        try:
+            widths = self.normalize(value)
+        except (TypeError, ValueError):
+            return False
+        return len(widths) <= 64 and all(32 <= width <= 16384 for width in widths)
+
+    def normalize(self, value: Any) -> tuple[int, ...]:
+        widths = map(int, Names().normalize(value)) if isinstance(value, str) else map(operator.index, value)
+        return tuple(sorted(set(widths)))
 
 
 class FilePaths(ListOption[PathLike]):

@@ -19,7 +19,7 @@ from paddlemap.core.tensors.dtypes import Array
 from paddlemap.imaging.agreement import METRIC_NAMES, Agreement, compare_results
 from paddlemap.imaging.images import UnreadableImageError, import_image_library, list_images, load_image
 from paddlemap.imaging.preprocessing import Feed, Preprocessor, create_preprocessor, create_probe_image
-from paddlemap.imaging.results import Labels, Result, decode_outputs, describe_result
+from paddlemap.imaging.results import Boxes, Labels, Result, convert_to_image_pixels, decode_outputs, describe_result
 from paddlemap.imaging.task_results import Record
 from paddlemap.runtimes.loading import Model, describe_runtime, load_model
 from paddlemap.verification import report_page
@@ -93,6 +93,10 @@ def compare_on_images(job: ImageJob, progress: Callable[[str], object] = str) ->
                 )
             except PaddlemapError as error:
                 raise PaddlemapError(escape_control_characters(f"With {path}: {error}")) from None
+            if isinstance(expected, Boxes) and isinstance(actual, Boxes) and expected.map_size and not actual.map_size:
+                map_size = None if config.embeds_preprocessing else expected.map_size  # the graph has found the boxes
+                expected = convert_to_image_pixels(expected, map_size or image.shape[:2])._replace(map_size=map_size)
+                actual = actual._replace(map_size=map_size)
             return _Sample(path, compare_results(config, expected, actual), expected, actual)
 
         def create_probe(sample: _Sample) -> Probe:

@@ -54,7 +54,15 @@ def create_page(passed: bool, headline: str, summary: str, details: Sequence[str
     return (_HEAD + "\n".join(parts) + "\n</html>\n").encode()
 
 
-def draw_figure(config: TaskConfig, summary: ImageResult, image: Array, expected: Result, actual: Result) -> str:
+def draw_figure(
+    config: TaskConfig,
+    summary: ImageResult,
+    image: Array,
+    expected: Result,
+    actual: Result,
+    lines: Sequence[list[str]] = (),
+) -> str:
+    """`lines` has the text that Paddle and the export read in their boxes."""
     cv2, image_size = import_image_library(), image.shape[:2]
     height, width = (max(1, round(side * min(1, _MAX_SIDE / max(image_size)))) for side in image_size)
     thumbnail = cv2.resize(image, (width, height), interpolation=cv2.INTER_AREA)
@@ -68,6 +76,7 @@ def draw_figure(config: TaskConfig, summary: ImageResult, image: Array, expected
         elif isinstance(result, Boxes):
             scale = np.array([width, height]) / (result.map_size or image_size)[::-1]
             overlay = _draw_boxes(config, result, scale, {pair[side] for pair in pairs})
+            caption = _list_lines(lines[side], set(lines[1 - side])) if lines else caption
         elif isinstance(result, Labels) and config.task == CLASSIFICATION:
             caption = _list_classes(config, result)
         encoded = base64.b64encode(cv2.imencode(".jpg", pixels[..., ::-1])[1].tobytes()).decode()
@@ -77,12 +86,17 @@ def draw_figure(config: TaskConfig, summary: ImageResult, image: Array, expected
             f'<image width="{width}" height="{height}" href="data:image/jpeg;base64,{encoded}"/>{overlay}</svg>'
             f"{caption}</figure>"
         )
-    legend = " A dashed red box has no match." if isinstance(expected, Boxes) and summary.agreement < 1 else ""
+    legend = " A dashed red box has no match." if any('"unmatched"' in column for column in columns) else ""
     return (
         f'<section><h2>{_escape_text(summary.path)}</h2><p class="{"pass" if summary.agreement == 1 else "fail"}">'
         f"Agreement {summary.agreement:.1%}.{format_score_error(summary.score_error)}{legend}</p>"
         f'<div class="pair">{"".join(columns)}</div></section>'
     )
+
+
+def _list_lines(lines: Sequence[str], other_lines: set[str]) -> str:
+    items = (f'<li dir="auto" class="{"same" if x in other_lines else "fail"}">{_escape_text(x)}</li>' for x in lines)
+    return f"<ol>{''.join(items)}</ol>"
 
 
 def _list_classes(config: TaskConfig, result: Labels) -> str:

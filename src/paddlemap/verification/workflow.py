@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import filecmp
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from paddlemap.compiler.plan import Plan, create_plan
 from paddlemap.compiler.recorded_options import read_recorded_options
 from paddlemap.core.errors import PaddlemapError, escape_control_characters
 from paddlemap.core.files.file_types import create_file_error
-from paddlemap.core.image_tasks.config import METADATA_KEYS, read_metadata
+from paddlemap.core.image_tasks.config import METADATA_KEYS, OCR, read_metadata
 from paddlemap.core.readers.onnx.partitions import open_as_one_model
 from paddlemap.core.readers.paddle.locate import ModelFiles
 from paddlemap.core.writer.serializer import ModelProtoBuilder
@@ -26,6 +26,8 @@ from paddlemap.verification.verifier import Verification, verify_file
 def verify_model(files: ModelFiles, path: Path, options: VerificationOptions, model_name: object) -> Verification:
     with open_as_one_model(path) as model_path:
         config = read_metadata(read_file_metadata(model_path))
+    if config is not None and config.task == OCR:
+        return verify_ocr_model({"detector": files}, path, options)  # it names the missing models
     is_embedded = config is not None and (config.embeds_preprocessing or config.embeds_postprocessing)
     if is_embedded and not options.images:
         raise create_file_error(path, "contains pre- or postprocessing, so verify it with --images DIR.")
@@ -63,6 +65,33 @@ def verify_before_writing(
         # The file declares these shapes under its new input names, and records the configuration.
         file_options = options.replace(input_shape=None, config=None, labels=None)
         result = _run_verification(source.files, path, file_options, compare_tensors, names)
+    return _require_agreement(result, options)
+
+
+def verify_ocr_before_writing(
+    files: Mapping[str, ModelFiles], path: Path, options: VerificationOptions
+) -> Verification:
+    options.progress("verifying")
+    return _require_agreement(verify_ocr_model(files, path, options), options)
+
+
+def verify_ocr_model(files: Mapping[str, ModelFiles], path: Path, options: VerificationOptions) -> Verification:
+    """`files` has the Paddle model of each role."""
+    from paddlemap.core.image_tasks.ocr import read_ocr_metadata
+    from paddlemap.verification.ocr_verification import MIN_AGREEMENT, OcrJob, verify_pages
+
+    if (config := read_ocr_metadata(read_file_metadata(path))) is None:
+        raise create_file_error(path, "was not written by export-ocr. Omit --recognizer and --classifier.")
+    if config.components.keys() != files.keys() or not options.images:
+        flags = " ".join(f"--{role} MODEL" for role in config.components if role != "detector")
+        raise create_file_error(path, f"is an OCR pipeline. Verify it with its detector and {flags} --images DIR.")
+    min_agreement = MIN_AGREEMENT if options.min_agreement is None else options.min_agreement
+    report, runtime = Path(options.report) if options.report else None, options.runtime or "onnxruntime"
+    job = OcrJob(files, path, config, options.images, runtime, min_agreement, options.python, report)
+    return verify_pages(job, options.progress)
+
+
+def _require_agreement(result: Verification, options: VerificationOptions) -> Verification:
     if not result.passed:
         outcome = "Only the report was written." if options.report else "Nothing was written."
         raise PaddlemapError(escape_control_characters(f"{result}\n{outcome}"))
@@ -88,7 +117,7 @@ def _verify_plain_export(
     process: PaddleProcess, source: PaddleSource, plan: Plan, options: VerificationOptions
 ) -> Verification:
     """Verify a new export without pre- and postprocessing, to find the pass that causes a mismatch."""
-    plan = plan.replace_options(preprocess=False, postprocess=False, rename=None, dump_passes=None)
+    plan = plan.replace_options(preprocess=False, postprocess=False, text_output=False, rename=None, dump_passes=None)
     options = options.replace(input_shape=None)
     with write_temporary_model(source.compile(plan).proto_builder) as path:
         result = _verify_file(process, source.files, path, options)
