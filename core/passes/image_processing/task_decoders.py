@@ -96,7 +96,7 @@ def _emit_keypoints(g: Builder, config: TaskConfig, image_size: Value, heatmaps:
     x = peaks - y * width
     kernel = g.const(np.outer([1, 2, 1], [1, 2, 1])[None, None] / 16, heatmaps.dtype)
     blurred = g.Flatten(g.Conv(heatmaps[:, None], kernel, kernel_shape=[3, 3], pads=[1, 1, 1, 1]), axis=1)
-    blurred = blurred * (scores / g.Max(g.ReduceMax(blurred, [1], keepdims=0), MIN_HEAT))[:, None]
+    blurred = blurred * (scores / g.ReduceMax(blurred, [1], keepdims=0))[:, None]
     is_interior = (x > 1) & (x < width - 2) & (y > 1) & (y < height - 2)
 
     def sample_log(dx: int, dy: int) -> Value:

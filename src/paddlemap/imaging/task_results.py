@@ -105,7 +105,7 @@ def _locate_peak(heatmap: Array) -> Array:
         return peak
     windows = np.lib.stride_tricks.sliding_window_view(np.pad(heatmap, 1), (3, 3))
     blurred = windows @ [0.25, 0.5, 0.25] @ [0.25, 0.5, 0.25]
-    patch = blurred[y - 2 : y + 3, x - 2 : x + 3] * heatmap.max() / max(blurred.max(), MIN_HEAT)
+    patch = blurred[y - 2 : y + 3, x - 2 : x + 3] * heatmap.max() / (blurred.max() or 1)
     gradients = np.gradient(np.log(np.maximum(patch, MIN_HEAT)))[::-1]
     hessian = np.array([np.gradient(gradient)[::-1] for gradient in gradients])[..., 2, 2]
     return peak - np.linalg.solve(hessian, np.array(gradients)[:, 2, 2]) if np.linalg.det(hessian) else peak
