@@ -32,7 +32,10 @@ _RUNTIMES = {
     ),
     "opencv": RuntimeCode(
         (),
-        ("network = cv2.dnn.readNetFromONNX({path})", "network.setInput(cv2.Mat(image, wrap_channels=False))"),
+        (
+            "network = cv2.dnn.readNetFromONNX({path})  # dynamic shapes need OpenCV 5",
+            "network.setInput(cv2.Mat(image, wrap_channels=False))",
+        ),
         "network.forward({output_names})",
     ),
     "mnn": RuntimeCode(
