@@ -47,3 +47,10 @@ def shared():
     if not directory.is_dir():
         pytest.skip("there is no ../shared directory")
     return directory
+
+
+@pytest.fixture(autouse=True)
+def skip_runtime_check(request, monkeypatch):
+    """The check takes a second, and would hide a gap in a target's passes or tables from that target's tests."""
+    if "runtime_check" not in request.path.parts:
+        monkeypatch.setattr("paddlemap.api.workflow._select_check", lambda *_: None)

@@ -13,3 +13,4 @@ TARGET_NAMES = (
     "horizon-j6b",
     "ascend",
 )
+RUNTIME_NAMES = ("openvino", "opencv", "mnn", "ncnn", "tensorrt-rtx")  # the targets that are checked on their toolchain

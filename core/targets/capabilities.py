@@ -96,6 +96,9 @@ class CapabilityTable:
             return FAILS
         return None if unproven_features else WORKS
 
+    def has_signature(self, node: Node) -> bool:
+        return get_signature(node) in self._content["operators"].get(node.op, ())
+
     def has_operator(self, op: str) -> bool:
         return op in self._content["operators"]
 
@@ -127,9 +130,13 @@ def list_measured_constraints(
     def match_status(status: str | None) -> MeasuredCondition:
         return MeasuredCondition(lambda node: node.op not in exempt_ops and table.get_status(node) == status)
 
+    is_measured_failure = MeasuredCondition(lambda node: match_status(FAILS)(node) and table.has_signature(node))
     is_unmeasured_op = MeasuredCondition(lambda node: node.op not in exempt_ops and not table.has_operator(node.op))
     return [
-        TargetConstraint(REJECTED, ANY, f"{toolchain} fails on it {form}", applies=match_status(FAILS)),
+        TargetConstraint(REJECTED, ANY, f"{toolchain} fails on it {form}", applies=is_measured_failure),
+        TargetConstraint(
+            REJECTED, ANY, f"{toolchain} fails on similar nodes", applies=match_status(FAILS), is_unmeasured=True
+        ),
         TargetConstraint(REJECTED, ANY, f"{toolchain} computes it incorrectly {form}", applies=match_status(WRONG)),
         TargetConstraint(
             REJECTED,
@@ -137,5 +144,6 @@ def list_measured_constraints(
             f"it is not known to work on {toolchain}{f' {form}' if is_allowlist else ''}",
             applies=match_status(None) if is_allowlist else is_unmeasured_op,
             is_verified=rejects_unmeasured,
+            is_unmeasured=True,
         ),
     ]

@@ -64,6 +64,7 @@ def check_constraints(
             constraint.reason,
             constraint.suggestion.replace(EXTRACT_SUBGRAPH, extraction_suggestion),
             constraint.is_verified,
+            constraint.is_unmeasured,
         )
         for node, constraint in violations
     ]
@@ -93,6 +94,7 @@ def find_violations(
                     *(constraint for constraint in constraints_by_op[ANY] if constraint.reads_only_dtypes),
                     _UNCHECKED,
                 ]
+            constraints = sorted(constraints, key=lambda constraint: constraint.is_unmeasured)
             first_by_status = {
                 constraint.status: constraint for constraint in reversed(constraints) if constraint.applies(node)
             }

@@ -108,6 +108,7 @@ def zero_empty_regions(rewriter: Rewriter, node: Node) -> Value | None:
 register_target(
     Target(
         "mnn",
+        runtime="mnn",
         opsets=range(12, 22),
         avoid=frozenset({"GRU.activations", "IsInf", "IsNaN", "LSTM.activations", "LSTM.P", "Round"}),
         pads_proposals=True,

@@ -103,6 +103,7 @@ def _has_negative_score_threshold(node: Node) -> bool:
 register_target(
     Target(
         "opencv",
+        runtime="opencv",
         opsets=range(11, 22),
         avoid=frozenset({"GRU.activations", "LSTM.activations"}),
         pads_proposals=True,

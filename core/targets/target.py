@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from paddlemap.core.extensions import add_extensions, get_loading_module
@@ -12,6 +13,10 @@ from paddlemap.core.passes.infrastructure.manager import PassList
 
 if TYPE_CHECKING:
     from paddlemap.core.passes.analysis.integer_ranges import RangeAnalysis
+    from paddlemap.core.tensors.dtypes import Array
+
+# It gets an ONNX file and example inputs, and returns a function from the inputs by name to the outputs in order.
+type ModelLoader = Callable[[Path, dict[str, Array]], Callable[[dict[str, Array]], Sequence[Array]]]
 
 REJECTED, CPU, NOTE = "rejected", "cpu", "note"
 ANY = "*"  # as `ops`: every standard operator
@@ -28,10 +33,20 @@ class Finding(NamedTuple):
     reason: str
     suggestion: str
     is_verified: bool  # False where the vendor's documents leave it open
+    is_unmeasured: bool = False  # so a run on the toolchain decides
 
     @property
     def is_fatal(self) -> bool:
         return self.status == REJECTED and self.is_verified
+
+
+class RuntimeCheck(NamedTuple):
+    """The outcome of running an export on its target's runtime."""
+
+    runtime: str  # with its version
+    status: str  # "passed", "built" (by a toolchain that cannot run it here) or "skipped"
+    reason: str = ""  # why it was skipped, and how to run it
+    input_count: int = 0
 
 
 class TargetConstraint(NamedTuple):
@@ -44,6 +59,7 @@ class TargetConstraint(NamedTuple):
     applies: Callable[[Node], object] = bool
     is_verified: bool = True
     reads_only_dtypes: bool = False  # so it also applies to a node that `optimize` preserves verbatim
+    is_unmeasured: bool = False  # it only lacks a measurement, so a run on the toolchain overrules it
 
 
 class Target(NamedTuple):
@@ -65,6 +81,7 @@ class Target(NamedTuple):
     graph_constraints: Callable[[Graph], Sequence[TargetConstraint]] | None = None  # those that analyze the dataflow
     static_nms: TargetConstraint | None = None  # applies to a model that is exported whole with --static-nms
     pads_proposals: bool = False  # it mishandles the data-dependent shapes that follow region proposals
+    runtime: str | ModelLoader | None = None  # a built-in runtime's name, or a function, to check each export on
 
     @property
     def has_constraints(self) -> bool:

@@ -10,6 +10,7 @@ from paddlemap.core.targets.tensorrt_family import BASE_TARGET
 register_target(
     BASE_TARGET._replace(
         name="tensorrt-rtx",
+        runtime="tensorrt-rtx",
         legalizations=[decompose_roi_align, *BASE_TARGET.legalizations],
         constraints=[
             TargetConstraint(REJECTED, "NonMaxSuppression NonZero", "TensorRT-RTX has no such operator"),

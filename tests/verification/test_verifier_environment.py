@@ -54,8 +54,9 @@ def test_verify_uses_verifier_when_modules_are_missing(verifier, tmp_path, monke
 
 def test_verifier_error_message_is_propagated(verifier, tmp_path, monkeypatch):
     hide_modules(monkeypatch, "onnxruntime")
-    with pytest.raises(PaddlemapError, match=r"^(?!The verifier).*absent\.npz"):
-        paddlemap.export(MODEL, tmp_path / "out.onnx", verify=True, data=tmp_path / "absent.npz")
+    (tmp_path / "empty.npz").touch()
+    with pytest.raises(PaddlemapError, match=r"^(?!The verifier).*empty\.npz"):
+        paddlemap.export(MODEL, tmp_path / "out.onnx", verify=True, data=tmp_path / "empty.npz")
     assert verifier.exists()
 
 
@@ -80,7 +81,7 @@ def test_install_verifier_reports_missing_interpreter(directory, tmp_path, capsy
 
 @pytest.mark.parametrize("error", [PaddlemapError("offline"), KeyboardInterrupt(), None])
 def test_reinstall_replaces_verifier_only_on_success(verifier, directory, monkeypatch, error):
-    def build_verifier(staging_directory, base_python):
+    def build_verifier(staging_directory, base_python, toolchains):
         assert environment.find_verifier()
         staging_directory.mkdir()
         (staging_directory / "marker").touch()

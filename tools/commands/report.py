@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from paddlemap.api.summary import Summary
     from paddlemap.core.files.manifest import Partition
     from paddlemap.core.onnx_format.graph_protos import Tensor
-    from paddlemap.core.targets.target import Finding
+    from paddlemap.core.targets.target import Finding, RuntimeCheck
     from paddlemap.measurement.reports import QuantizationReport
     from paddlemap.measurement.tuning import TuningResult
     from paddlemap.verification.verifier import Verification
@@ -31,6 +31,8 @@ def show_summary(summary: Summary, seconds: float) -> None:
     show_inputs_and_outputs(summary.inputs, summary.outputs)
     show_partitions(summary.partitions)
     show_findings(summary.findings)
+    if summary.check:
+        _show_check(summary.check)
     if summary.tuning:
         _show_tuning(summary.tuning)
     if summary.float16_layers:
@@ -42,6 +44,15 @@ def show_summary(summary: Summary, seconds: float) -> None:
         console.print_table(("pass", "time"), [(name, f"{1000 * seconds:.2f} ms") for name, seconds in timings])
     if summary.verification is not None:
         show_verification(summary.verification)
+
+
+def _show_check(check: RuntimeCheck) -> None:
+    if check.status == "skipped":
+        console.print_message(f"The file was not run. {check.reason}", "yellow")
+    elif check.status == "built":
+        console.print_message(f"{check.runtime} builds it. The engine was not run.")
+    else:
+        console.print_message(f"Checked on {check.runtime}, with {check.input_count} inputs.")
 
 
 def _show_tuning(result: TuningResult) -> None:

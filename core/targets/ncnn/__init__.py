@@ -19,6 +19,7 @@ def _list_input_constraints(graph: Graph) -> list[TargetConstraint]:
 register_target(
     Target(
         "ncnn",
+        runtime="ncnn",
         opsets=range(13, 18),  # from 18 on, each reduction takes its axes as an input, which pnnx loses
         avoid=frozenset(
             "Celu Einsum LpNormalization Mean Pow ReduceL1 ReduceL2 ReduceSumSquare Selu Softsign Sum".split()

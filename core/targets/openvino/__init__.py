@@ -37,6 +37,7 @@ from paddlemap.core.tensors import dtypes
 register_target(
     Target(
         "openvino",
+        runtime="openvino",
         opsets=range(7, min(25, NEWEST_OPSET) + 1),
         avoid=frozenset({"LSTM.P"}),  # it ignores the peepholes
         optimizations=[

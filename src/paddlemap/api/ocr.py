@@ -53,4 +53,4 @@ def export_ocr(
             model_paths = [model for model in models.values() if model]
             path = check_output_path(path, [*model_paths, *source.paths, *options.list_input_paths()])
         options.progress("converting")
-        return write_compilation(source.compile(plan), path, verify if options.verify else None)
+        return write_compilation(source.compile(plan), path, verify=verify if options.verify else None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from paddlemap.options.groups import (
+    RUNTIME,
     TUNING,
     VERIFICATION,
     GraphOptions,
@@ -38,6 +39,8 @@ class VerifyOptions(VerificationOptions):
 
 class ConversionOptions(PassDebugOptions, MeasurementOptions, GraphOptions):
     """The keywords that `export`, `optimize` and `quantize` share."""
+
+    check: Boolean = Boolean("do not run the file on its runtime before writing it", group=RUNTIME, flag="--no-check")
 
 
 class QuantizeOptions(NmsOptions, ConversionOptions, PaddleModelOptions):

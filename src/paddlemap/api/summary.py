@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from paddlemap.compiler.compilation import Compilation
 from paddlemap.core.files.manifest import Partition
 from paddlemap.core.onnx_format.graph_protos import Tensor, describe_tensors
-from paddlemap.core.targets.target import Finding
+from paddlemap.core.targets.target import Finding, RuntimeCheck
 
 if TYPE_CHECKING:
     from paddlemap.measurement.reports import QuantizationReport
@@ -33,9 +33,10 @@ class Summary(NamedTuple):
     tuning: TuningResult | None = None  # with `tune`
     float16_layers: tuple[int, int] | None = None  # with `fp16` and samples: how many were converted, and of how many
     quantization: QuantizationReport | None = None
+    check: RuntimeCheck | None = None  # for a target with a runtime, or `fp16` without samples
 
 
-def create_summary(path: Path, compilation: Compilation, findings: list[Finding]) -> Summary:
+def create_summary(path: Path, compilation: Compilation) -> Summary:
     graph, plan, proto_builder = compilation.graph, compilation.plan, compilation.proto_builder
     return Summary(
         path,
@@ -45,6 +46,6 @@ def create_summary(path: Path, compilation: Compilation, findings: list[Finding]
         describe_tensors(proto_builder.model.graph.output),
         dict(Counter(node.op for node in graph.walk()).most_common()),
         proto_builder.weight_bytes,
-        findings,
+        findings=[],
         pass_seconds=dict(compilation.pass_seconds) if plan.options.time_passes else None,
     )

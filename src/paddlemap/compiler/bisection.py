@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -22,18 +22,20 @@ def write_temporary_model(proto_builder: ModelProtoBuilder) -> Iterator[Path]:
         yield directory / "export.onnx"
 
 
-def find_faulty_pass(source: Source, plan: Plan, fails: Callable[[Path], bool], start: int = 0) -> str | None:
-    """Return the first pass after which `fails` is true of the file, given that it is after all of them.
+def find_faulty_pass(
+    source: Source, plan: Plan, fails: Callable[[Path], bool], suspects: Sequence[str] | None = None
+) -> str | None:
+    """Return the first of `suspects`, by default all passes, after which `fails` is true of the file.
 
-    Return None if the model fails with only the first `start` passes, which always run, or if a trial raises.
+    It must be true with all of them. Return None if it is true without any, or if a trial raises.
     """
-    plan, names = plan.replace_options(dump_passes=None), list(plan.list_passes())
+    plan, names = plan.replace_options(dump_passes=None), list(plan.list_passes() if suspects is None else suspects)
 
     def fails_with_first(pass_count: int) -> bool:
         with write_temporary_model(source.compile(plan.disable_pass(*names[pass_count:])).proto_builder) as path:
             return fails(path)
 
     with suppress(PaddlemapError):
-        if names[start:] and not fails_with_first(start):
-            return names[bisect.bisect_left(range(len(names)), True, lo=start + 1, key=fails_with_first) - 1]
+        if names and not fails_with_first(0):
+            return names[bisect.bisect_left(range(len(names)), True, lo=1, key=fails_with_first) - 1]
     return None

@@ -78,13 +78,14 @@ class Compilation:
         node_findings = check_constraints(self.plan.target, self.graph, self.proto_builder.node_names, names)
         return [*self._lowered.findings, *node_findings]
 
-    def raise_fatal_findings(self, findings: Sequence[Finding]) -> None:
+    def raise_fatal_findings(self, findings: Sequence[Finding], note: str = "") -> None:
         if fatal_findings := [finding for finding in findings if finding.is_fatal]:
             from paddlemap.core.targets.findings import format_refusal
 
             causes = [finding for finding in self._lowered.findings if not finding.is_fatal and finding.is_verified]
             has_paddable_nms = self._lowered.has_paddable_nms and not self.plan.options.partition
-            raise PaddlemapError(format_refusal(self.plan.target, [*fatal_findings, *causes], has_paddable_nms))
+            refusal = format_refusal(self.plan.target, [*fatal_findings, *causes], has_paddable_nms)
+            raise PaddlemapError(f"{refusal}\n{note}".strip())
 
     def check_choices_are_used(self) -> None:
         """Raise if a recorded choice matches no layer, since that layer may then run in another precision."""

@@ -21,7 +21,7 @@ def partition_model(compilation: Compilation) -> tuple[list[tuple[str, ModelProt
         proto_builder = ModelProtoBuilder(part, compilation.metadata)
         if device == ACCELERATOR:
             findings += check_constraints(target, part, proto_builder.node_names, {})
-            compilation.raise_fatal_findings(findings)
+            compilation.raise_fatal_findings([finding for finding in findings if not finding.is_unmeasured])
         check_model(proto_builder)
         models.append((device, proto_builder))
     return models, findings

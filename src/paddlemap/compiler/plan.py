@@ -72,7 +72,7 @@ class Plan(NamedTuple):
         if self.composition:
             return self.composition
         options, target = self.options, self.target
-        passes = [*self._list_interface_passes(), *(GENERAL_OPTIMIZATIONS if options.optimize else ())]
+        passes = [*self.list_interface_passes(), *(GENERAL_OPTIMIZATIONS if options.optimize else ())]
         legalizations = [*target.legalizations, *self._list_plugin_passes("legalization")]
         if self.quantization is not None:  # the target's optimizations then see only the layers that stay in float32
             from paddlemap.core.passes.precision.quantization_pass import create_quantization_passes
@@ -94,7 +94,7 @@ class Plan(NamedTuple):
             passes.append(create_index_narrowing_pass(self.index_dtype, options.index_dtype is not None))
         return (*passes, *target.final_passes)
 
-    def _list_interface_passes(self) -> list[Pass]:
+    def list_interface_passes(self) -> list[Pass]:
         """Return the passes that change the graph inputs and outputs. Renaming is last, so it sees the new names."""
         options, passes = self.options, []
         if self.pads_proposals:

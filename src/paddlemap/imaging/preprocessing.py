@@ -30,7 +30,7 @@ from paddlemap.core.onnx_format.provenance import Provenance
 from paddlemap.core.tensors.dtypes import Array
 from paddlemap.imaging.configuration import read_file_metadata
 from paddlemap.imaging.images import create_image_error, import_image_library, load_image
-from paddlemap.runtimes.loading import read_signature
+from paddlemap.runtimes.models import read_signature
 
 type Feed = dict[str, Array]
 

@@ -13,7 +13,7 @@ from paddlemap.core.passes.infrastructure.choices import create_tensor_keys
 from paddlemap.core.passes.precision.int8_weights import is_quantizable
 from paddlemap.core.passes.precision.quantization import Statistics
 from paddlemap.core.tensors.dtypes import FLOAT32, Array
-from paddlemap.runtimes.loading import Model
+from paddlemap.runtimes.models import Model
 
 
 class Calibration(NamedTuple):

@@ -3,10 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from functools import partial
-from pathlib import Path
-
-import onnx
 
 from paddlemap.compiler.plan import Plan
 from paddlemap.core.errors import PaddlemapError
@@ -22,8 +18,8 @@ from paddlemap.measurement.reference import Reference
 from paddlemap.measurement.samples import Samples
 from paddlemap.measurement.sensitivity import select_layers
 from paddlemap.measurement.variants import Variants
-from paddlemap.runtimes.loading import Model, load_model
-from paddlemap.runtimes.onnx_runtime import create_session
+from paddlemap.runtimes.loading import load_model
+from paddlemap.runtimes.models import Model
 from paddlemap.verification import float16_rounding
 from paddlemap.verification.comparison import Tolerance
 from paddlemap.verification.verifier import FLOAT16_TOLERANCE
@@ -71,7 +67,7 @@ def select_float16_layers(variants: Variants, plan: Plan, samples: Samples) -> t
         )
 
     def load_variant(float16_layers: Collection[int]) -> Model:
-        return variants.load_variant(derive_plan(float16_layers), _load_with_float16_rounding)
+        return variants.load_variant(derive_plan(float16_layers), float16_rounding.load_with_rounding)
 
     float16_layers = select_layers(gains, load_variant, is_accurate, reference, options.progress) if gains else set()
     if gains and not float16_layers:
@@ -80,10 +76,3 @@ def select_float16_layers(variants: Variants, plan: Plan, samples: Samples) -> t
             "Allow a difference with --min-agreement, or leave out --fp16."
         )
     return derive_plan(float16_layers), (len(float16_layers), sum(map(is_compute_bound, nodes)))
-
-
-def _load_with_float16_rounding(path: Path) -> Model:
-    model = onnx.load(path, load_external_data=False)
-    float16_rounding.insert_rounding(model, float16_rounding.find_float16_tensors(model))
-    path.write_bytes(model.SerializeToString())
-    return partial(create_session(path, disabled_optimizers=float16_rounding.DISABLED_OPTIMIZERS).run, None)

@@ -17,13 +17,13 @@ from paddlemap.core.passes.precision.quantization_pass import QuantizationChoice
 from paddlemap.measurement.calibration import calibrate_graph
 from paddlemap.measurement.reference import Reference
 from paddlemap.measurement.reports import QuantizationReport
-from paddlemap.measurement.samples import Feed, Samples
+from paddlemap.measurement.samples import Samples
 from paddlemap.measurement.sensitivity import select_layers
 from paddlemap.measurement.timing import compare_speed
 from paddlemap.measurement.tuning import DEFAULT_TIMEOUT_SECONDS, Run, tune_choices
 from paddlemap.measurement.variants import Variants, get_cpu_runtime
 from paddlemap.options.groups import MeasurementOptions
-from paddlemap.runtimes.loading import Model
+from paddlemap.runtimes.models import Feed, Model
 
 _DEFAULT_MIN_AGREEMENT = 0.99
 _MAX_CALIBRATION_SAMPLES = 100

@@ -13,7 +13,7 @@ from paddlemap.core.files.paths import PathLike
 from paddlemap.core.tensors.dtypes import Array
 from paddlemap.imaging.agreement import Agreement
 from paddlemap.measurement.samples import Samples
-from paddlemap.runtimes.loading import Model
+from paddlemap.runtimes.models import Model
 
 _MAX_LOGIT_COUNT = 64  # a wider output that does not sum to 1 may be an embedding, whose ArgMax means nothing
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -10,9 +12,12 @@ import numpy as np
 from paddlemap.core.errors import PaddlemapError, suggest_closest_name
 from paddlemap.core.onnx_format.graph_protos import Tensor
 from paddlemap.core.tensors.dtypes import Array
-from paddlemap.imaging.agreement import Agreement
+from paddlemap.imaging.agreement import METRIC_NAMES, Agreement, measure_agreement
+from paddlemap.imaging.configuration import load_task_config
+from paddlemap.options.groups import SampleOptions
+from paddlemap.runtimes.models import Feed, read_signature
+from paddlemap.verification.inputs import load_arrays
 
-type Feed = dict[str, Array]
 type Metric = Callable[[Sequence[Array], Sequence[Array]], Agreement]
 
 
@@ -32,8 +37,37 @@ class Samples(NamedTuple):
         return first, second
 
 
-def split_arrays(arrays: Mapping[str, Array], inputs: Sequence[Tensor], source: str) -> list[Callable[[], Feed]]:
-    """Split along the first axis, into batches of the model's static batch size or of 1."""
+def load_samples(path: Path, options: SampleOptions, max_batch_size: int = 1) -> Samples | None:
+    """Return the samples of `images` and `data` for the ONNX file `path`, with the task's metric if it is known."""
+    loaders, inputs, config = list[Callable[[], Feed]](), read_signature(path)[0], None
+    try:
+        config = load_task_config(path, options.config, options.labels)
+    except PaddlemapError:
+        if options.images or (options.config and options.data):
+            raise
+    if options.images and config:
+        from paddlemap.imaging.images import list_images
+        from paddlemap.imaging.preprocessing import create_feed_loader
+
+        load_feed = create_feed_loader(path, config)
+        loaders += [partial(load_feed, image_path) for image_path in list_images(options.images)]
+    for data in options.data:
+        arrays, source = (data, "The data") if isinstance(data, Mapping) else (load_arrays(Path(data)), str(data))
+        loaders += split_arrays(arrays, inputs, source, max_batch_size)
+    if not loaders and options.data:
+        raise PaddlemapError("The data holds no sample: its arrays are empty.")
+    if config and loaders:
+        return Samples(loaders, partial(measure_agreement, config), METRIC_NAMES[config.task])
+    return Samples(loaders) if loaders else None
+
+
+def split_arrays(
+    arrays: Mapping[str, Array], inputs: Sequence[Tensor], source: str, max_batch_size: int = 1
+) -> list[Callable[[], Feed]]:
+    """Split along the first axis, into batches of the model's static batch size or of 1.
+
+    Up to `max_batch_size` rows that the model takes at once stay one batch.
+    """
     feed, batch_sizes = {}, {}
     for name, dtype, shape in inputs:
         if name not in arrays and not len(arrays) == len(inputs) == 1:
@@ -50,6 +84,9 @@ def split_arrays(arrays: Mapping[str, Array], inputs: Sequence[Tensor], source: 
     batch_counts = {len(feed[name]) / size for name, size in batch_sizes.items()}
     if len(batch_counts) != 1 or not (batch_count := batch_counts.pop()).is_integer():
         return [lambda: feed]  # the first axes are not one batch axis, so the file is one sample
+    has_dynamic_batch = not any(isinstance(dim, int) for tensor in inputs for dim in tensor.shape[:1])
+    if has_dynamic_batch and 0 < batch_count <= max_batch_size:
+        return [lambda: feed]
 
     def create_loader(index: int) -> Callable[[], Feed]:
         return lambda: feed | {name: feed[name][index * size :][:size] for name, size in batch_sizes.items()}

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Collection, Mapping
 
 from paddlemap.measurement.reference import Reference
-from paddlemap.runtimes.loading import Model
+from paddlemap.runtimes.models import Model
 
 _MAX_GROUP_COUNT = 48  # each costs one compilation, so deeper models are ranked by runs of adjacent layers
 _RANKING_SAMPLE_COUNT = 6

@@ -3,30 +3,28 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import cached_property, partial
 from pathlib import Path
 
 from paddlemap.compiler.compilation import Compilation, Source
 from paddlemap.compiler.plan import Plan
-from paddlemap.core.errors import PaddlemapError
 from paddlemap.core.onnx_ir.graph import Graph
 from paddlemap.core.writer import model_writer
 from paddlemap.core.writer.serializer import ModelProtoBuilder
-from paddlemap.imaging.agreement import METRIC_NAMES, measure_agreement
-from paddlemap.imaging.configuration import load_task_config
 from paddlemap.measurement import samples
-from paddlemap.measurement.samples import Feed, Samples
+from paddlemap.measurement.samples import Samples
 from paddlemap.options.groups import MeasurementOptions
-from paddlemap.runtimes.loading import RUNTIMES, Model, load_model, read_signature
+from paddlemap.runtimes.loading import load_model
+from paddlemap.runtimes.models import Feed, Model, read_signature
 from paddlemap.runtimes.onnx_runtime import create_session
-from paddlemap.verification.inputs import load_arrays
 
 
 def get_cpu_runtime(plan: Plan) -> str | None:
     """Return the runtime that the target's speed can be measured on, if there is one."""
-    name = "onnxruntime" if plan.target.name == "onnx" else plan.target.name
-    return name if name in RUNTIMES else None
+    if plan.target.name in ("onnx", "onnxruntime"):
+        return "onnxruntime"
+    return next((name for name in ("openvino", "opencv", "mnn") if name == plan.target.runtime), None)
 
 
 class Variants:
@@ -69,28 +67,7 @@ class Variants:
         return load_model(self._write_model(ModelProtoBuilder(graph, {})))
 
     def load_samples(self) -> Samples | None:
-        """Return the samples of `images` and `data`, with the task's metric if the task is known."""
-        options, loaders = self.options, list[Callable[[], Feed]]()
-        inputs, config = read_signature(self.float_path)[0], None
-        try:
-            config = load_task_config(self.float_path, options.config, options.labels)
-        except PaddlemapError:
-            if options.images or options.config:
-                raise
-        if options.images and config:
-            from paddlemap.imaging.images import list_images
-            from paddlemap.imaging.preprocessing import create_feed_loader
-
-            load_feed = create_feed_loader(self.float_path, config)
-            loaders += [partial(load_feed, path) for path in list_images(options.images)]
-        for data in options.data:
-            arrays, source = (data, "The data") if isinstance(data, Mapping) else (load_arrays(Path(data)), str(data))
-            loaders += samples.split_arrays(arrays, inputs, source)
-        if not loaders and options.data:
-            raise PaddlemapError("The data holds no sample: its arrays are empty.")
-        if config:
-            return Samples(loaders, partial(measure_agreement, config), METRIC_NAMES[config.task]) if loaders else None
-        return Samples(loaders) if loaders else None
+        return samples.load_samples(self.float_path, self.options)
 
     def get_timing_feed(self, given_samples: Samples | None) -> Feed:
         if given_samples:

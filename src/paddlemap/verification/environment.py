@@ -6,24 +6,24 @@ import importlib
 import importlib.metadata
 import importlib.util
 import os
-import pickle
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from paddlemap.core.errors import PaddlemapError, escape_control_characters
+from paddlemap.core.errors import PaddlemapError
 from paddlemap.core.files.lock import lock_file
 from paddlemap.core.files.paths import PathLike
-from paddlemap.core.files.temporary import create_temporary_directory
+from paddlemap.runtimes.loading import RUNTIMES
+from paddlemap.runtimes.process import WorkerExitedError, WorkerProcess
 
 PADDLE_PYTHON = "3.13"  # the newest that Paddle has wheels for
 _RUNTIMES = ("paddlepaddle>=3.3.1", "onnxruntime>=1.32", "opencv-python-headless>=5.1", "pillow>=13.1")
 _MANIFEST = "requirements.txt"  # written last, so an interrupted installation has none
-_PACKAGES = ("paddlemap", "paddlemap.core", "paddlemap.mappers", "paddlemap.tools")
+_TOOLCHAIN_LIST = "toolchains.txt"
 _INSTALL_HINT = "Run `paddlemap install-verifier` once"
 
 
@@ -52,17 +52,34 @@ def find_verifier() -> Path | None:
     return python if python.exists() and manifest.exists() and manifest.read_text() == _list_requirements() else None
 
 
-def install_verifier(python: str | None = None, reinstall: bool = False) -> Path:
-    """Builds the verifier unless it is current, and returns its interpreter. Nothing else in paddlemap downloads."""
+def _list_installed_toolchains() -> set[str]:
+    path = get_verifier_directory() / _TOOLCHAIN_LIST
+    return {*(path.read_text().split() if path.exists() else ())} & RUNTIMES.keys() | {"onnxruntime", "opencv"}
+
+
+def find_runtime_command(runtime: str) -> list[str] | None:
+    """Return the command that starts an interpreter with `runtime`: this one, else the verifier's."""
+    if all(map(is_importable, RUNTIMES[runtime].modules)):
+        return [sys.executable, *["-I"] * sys.flags.isolated]
+    verifier = find_verifier()
+    return [str(verifier), "-I"] if verifier and runtime in _list_installed_toolchains() else None
+
+
+def install_verifier(python: str | None = None, reinstall: bool = False, runtimes: Collection[str] = ()) -> Path:
+    """Builds the verifier unless it is current, and returns its interpreter. Nothing else in paddlemap downloads.
+
+    It gets the toolchains `runtimes`, and keeps those that it has.
+    """
     directory = get_verifier_directory()
     try:
         directory.parent.mkdir(parents=True, exist_ok=True)
         with lock_file(directory.with_suffix(".lock")):
             _restore_backup(directory)
-            if reinstall or python or not find_verifier():
+            toolchains = _list_installed_toolchains()
+            if reinstall or python or not (find_verifier() and toolchains.issuperset(runtimes)):
                 base_python = python or (sys.executable if sys.version_info < (3, 14) else PADDLE_PYTHON)
                 with _replace_directory(directory) as staging_directory:
-                    _build_verifier(staging_directory, base_python)
+                    _build_verifier(staging_directory, base_python, sorted(toolchains.union(runtimes)))
     except OSError as error:
         raise PaddlemapError(f"Cannot install the verifier in {directory}: {error}") from None
     return _get_interpreter(directory)
@@ -90,7 +107,7 @@ def _restore_backup(directory: Path) -> None:
     shutil.rmtree(backup_directory, ignore_errors=True)
 
 
-def _build_verifier(directory: Path, base_python: str) -> None:
+def _build_verifier(directory: Path, base_python: str, toolchains: Sequence[str]) -> None:
     from uv import find_uv_bin
 
     uv, python, requirements = find_uv_bin(), _get_interpreter(directory), _list_requirements()
@@ -116,6 +133,11 @@ def _build_verifier(directory: Path, base_python: str) -> None:
         "Paddle and ONNX Runtime were installed, but one of them cannot be imported.",
         [python, "-I", "-W", "ignore", "-c", "import onnxruntime, paddle"],
     )
+    for name, modules, distributions, needs_dependencies in map(RUNTIMES.__getitem__, toolchains):
+        flags = [] if needs_dependencies else ["--no-deps"]
+        run_step(f"uv cannot install {name}.", [uv, "pip", "install", *flags, "--python", python, *distributions])
+        run_step(f"{name} was installed, but cannot be imported.", [python, "-I", "-c", f"import {modules[0]}"])
+    (directory / _TOOLCHAIN_LIST).write_text("\n".join(toolchains))
     (directory / _MANIFEST).write_text(requirements)
 
 
@@ -146,26 +168,10 @@ def call_in_verifier[Result](function: Callable[..., Result], *arguments: Any) -
     """`function(*arguments)` in the verifier's interpreter. The arguments and the result are pickled."""
     if (verifier := find_verifier()) is None:
         raise PaddlemapError(f"Verifying needs ONNX Runtime, which this Python lacks. {_INSTALL_HINT}.")
-    packages = {name: importlib.import_module(name).__file__ for name in _PACKAGES}
-    with create_temporary_directory() as directory:
-        with (directory / "call").open("wb") as file:
-            pickle.dump(packages, file)
-            pickle.dump((function, arguments), file)
-        process = subprocess.run(
-            [verifier, "-I", Path(__file__).with_name("call_worker.py"), directory],
-            env=os.environ | {"ORT_DISABLE_TELEMETRY": "1"},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-        )
-        if process.returncode:
+    with WorkerProcess([str(verifier), "-I"], keeps_working_directory=True) as worker:
+        try:
+            return worker.call(function, *arguments)
+        except WorkerExitedError as error:
             raise PaddlemapError(
-                f"The verifier exited with status {process.returncode}. If it is damaged, run "
-                f"`paddlemap install-verifier --reinstall`.\n{escape_control_characters(process.stderr[-2000:])}"
-            )
-        result: Result
-        result, error = pickle.loads((directory / "result").read_bytes())
-    if error is not None:
-        raise PaddlemapError(error)
-    return result
+                f"The verifier {error}\nIf it is damaged, run `paddlemap install-verifier --reinstall`."
+            ) from None

@@ -7,11 +7,17 @@ float16 node in float32 if none of its neighbors has a float16 kernel.
 
 from __future__ import annotations
 
+import os
 from collections.abc import Collection, Iterator
+from functools import partial
+from pathlib import Path
 
+import onnx
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, shape_inference
 
 from paddlemap.core.onnx_format import graph_protos
+from paddlemap.runtimes.models import Model
+from paddlemap.runtimes.onnx_runtime import create_session
 
 DISABLED_OPTIMIZERS = ["EliminateIdentity"]
 
@@ -21,14 +27,22 @@ def _list_graphs(graph: GraphProto) -> list[GraphProto]:
     return [graph, *(attribute.g for attribute in attributes if attribute.HasField("g"))]
 
 
-def find_float16_tensors(model: ModelProto) -> set[str]:
-    """The names of the float16 tensors, including those of subgraphs, which a file need not declare."""
+def find_tensors_of_type(model: ModelProto, element_type: int) -> set[str]:
+    """Return their names, including those of subgraphs, whose types a file need not declare."""
     return {
         value.name
         for graph in _list_graphs(shape_inference.infer_shapes(model).graph)
         for value in (*graph.value_info, *graph.output)
-        if value.type.tensor_type.elem_type == TensorProto.FLOAT16
+        if value.type.tensor_type.elem_type == element_type
     }
+
+
+def load_with_rounding(path: Path) -> Model:
+    model = onnx.load(path, load_external_data=False)
+    insert_rounding(model, find_tensors_of_type(model, TensorProto.FLOAT16))
+    config = {"session.model_external_initializers_file_folder_path": os.fsencode(path.resolve().parent)}
+    session = create_session(model.SerializeToString(), disabled_optimizers=DISABLED_OPTIMIZERS, config=config)
+    return partial(session.run, None)
 
 
 def insert_rounding(model: ModelProto, float16_tensors: Collection[str]) -> None:

@@ -21,7 +21,8 @@ from paddlemap.imaging.images import UnreadableImageError, import_image_library,
 from paddlemap.imaging.preprocessing import Feed, Preprocessor, create_preprocessor, create_probe_image
 from paddlemap.imaging.results import Boxes, Labels, Result, convert_to_image_pixels, decode_outputs, describe_result
 from paddlemap.imaging.task_results import Record
-from paddlemap.runtimes.loading import Model, describe_runtime, load_model
+from paddlemap.runtimes.loading import describe_runtime, load_model
+from paddlemap.runtimes.models import Model
 from paddlemap.verification import report_page
 from paddlemap.verification.environment import call_in_verifier, is_importable
 from paddlemap.verification.image_summary import ImageResult, ImageVerification

@@ -6,7 +6,7 @@ import math
 import re
 import zipfile
 import zlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from tokenize import TokenError
 from typing import Any, NamedTuple
@@ -24,6 +24,7 @@ from paddlemap.verification.lod import generate_offsets
 from paddlemap.verification.operators import DATA_MOVEMENT
 
 MAX_GENERATED_ELEMENTS = 1 << 28
+IMAGE_METADATA_NAMES = ("im_shape", "im_size", "im_info", "scale_factor")
 
 
 class InvalidInputError(PaddlemapError):
@@ -45,6 +46,7 @@ class InputProfile(NamedTuple):
     width: int
     length: int
     min_value: float  # of the uniform distribution, whose maximum is 1
+    seed: int = 0
 
 
 # Unequal dimensions expose the most errors. The second profile is for models that accept fewer shapes than declared.
@@ -100,17 +102,21 @@ def load_arrays(path: Path) -> dict[str, Array]:
 
 
 def generate_inputs(program: Program, inputs: Sequence[Input], profile: InputProfile) -> dict[Var, Array]:
-    """Generate deterministic inputs."""
+    return generate_feed(inputs, profile, lambda var: _count_embedding_rows(program, var))
+
+
+def generate_feed(inputs: Sequence[Input], profile: InputProfile, count_rows: Callable[[Var], int]) -> dict[Var, Array]:
+    """Generate deterministic inputs. `count_rows` gives the size of the table that an input indexes, or 0."""
     levels = {parse_lod_name(item.var.name): index for index, item in enumerate(inputs) if item.var.is_lod}
     shapes = _resolve_shapes([_resolve_lod_size(item, levels, profile) for item in inputs], profile)
     row_counts = {item.var.name: shape[0] for item, shape in zip(inputs, shapes) if shape}
     image_size = next((shape[2:] for shape in shapes if _is_image(shape)), (profile.height, profile.width))
     sequence_length = next((shape[1] for shape in shapes if len(shape) in (2, 3) and shape[1] > 1), 1)
-    generator, feed = np.random.default_rng(0), {}
+    generator, feed = np.random.default_rng(profile.seed), {}
     for (name, var, dtype, _), shape in zip(inputs, shapes):
         if math.prod(shape) > MAX_GENERATED_ELEMENTS:
             raise PaddlemapError(f"The input {name} of shape {list(shape)} is too large to generate. Pass --data.")
-        input_name, row_count = var.name.lower(), _count_embedding_rows(program, var)
+        input_name, row_count = var.name.lower(), count_rows(var)
         image_metadata = {
             "im_shape": image_size,
             "im_size": image_size,

@@ -23,7 +23,8 @@ from paddlemap.core.tensors.dtypes import Array
 from paddlemap.imaging.agreement import Agreement, match_boxes
 from paddlemap.imaging.images import UnreadableImageError, import_image_library, list_images, load_image
 from paddlemap.imaging.results import Boxes
-from paddlemap.runtimes.loading import describe_runtime, load_model, read_signature
+from paddlemap.runtimes.loading import describe_runtime, load_model
+from paddlemap.runtimes.models import read_signature
 from paddlemap.verification import report_page
 from paddlemap.verification.environment import call_in_verifier, is_importable
 from paddlemap.verification.image_summary import ImageResult, ImageVerification

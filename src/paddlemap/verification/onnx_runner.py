@@ -58,7 +58,7 @@ class OnnxRunner:
 
     @cached_property
     def float16_tensors(self) -> set[str]:
-        return float16_rounding.find_float16_tensors(self.model) if self.is_16_bit else set()
+        return float16_rounding.find_tensors_of_type(self.model, TensorProto.FLOAT16) if self.is_16_bit else set()
 
     def find_quantizable_weights(self) -> list[str]:
         """Return the float32 weights that ONNX Runtime may quantize, since their other operand is quantized."""
