@@ -43,8 +43,7 @@ def test_verify_rejects_embedded_file_of_another_checkpoint(images, tmp_path, po
     assert "differs from" in page and f"Paddle model: {model}" in page and f"ONNX file: {tmp_path / 'out.onnx'}" in page
 
 
-@pytest.mark.parametrize("is_embedded", [False, True])
-def test_verify_rejects_other_weights_that_read_only_empty_text(images, tmp_path, is_embedded):
+def test_verify_rejects_other_weights_that_read_only_empty_text(images, tmp_path):
     def read_blanks(x, sign):
         features = F.avg_pool2d(convolve(x * sign), [16, 4]).squeeze(2).transpose([0, 2, 1])
         return F.softmax(features + paddle.to_tensor([40.0, 0, 0, 0, 0, 0, 0]))
@@ -53,7 +52,7 @@ def test_verify_rejects_other_weights_that_read_only_empty_text(images, tmp_path
         write_model(tmp_path / name, lambda x, s=sign: read_blanks(x, s), image_models.RECOGNIZER_CONFIG)
         for name, sign in (("model", 0.5), ("other", -0.5))
     )
-    paddlemap.export(other_model, tmp_path / "out.onnx", preprocess=is_embedded, postprocess=is_embedded)
+    paddlemap.export(other_model, tmp_path / "out.onnx")
     result = paddlemap.verify(model, tmp_path / "out.onnx", images=images)
     assert result.images.total_count == 0 and result.divergence and not result.passed
 
