@@ -40,12 +40,16 @@ def suggest_closest_name(name: str, candidates: Iterable[str]) -> str:
     return f" There are: {', '.join(candidates)}." if 0 < len(candidates) <= 12 else ""
 
 
-def create_plugin_error(error: BaseException, file: str, activity: str) -> PaddlemapError:
-    """Wrap an exception from a plugin, with the last executed line of `file` as its location."""
+def locate_error(error: BaseException, file: str) -> str:
+    """Return `file` with its last line that ran before `error`."""
     import traceback
 
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
     if isinstance(error, SyntaxError) and error.filename == file:
         lines.append(error.lineno)
-    location = f"{file}:{lines[-1]}" if lines else file
+    return f"{file}:{lines[-1]}" if lines else file
+
+
+def create_plugin_error(error: BaseException, file: str, activity: str) -> PaddlemapError:
+    location = locate_error(error, file)
     return PaddlemapError(f"The plugin failed at {location} while {activity}: {type(error).__name__}: {error}")

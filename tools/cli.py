@@ -30,6 +30,7 @@ COMMANDS = {
     "inspect": "summarize a Paddle or ONNX model",
     "ops": "list the operators that convert",
     "new-mapper": "generate a plugin template for an operator",
+    "measure-target": "measure what a target's toolchain computes correctly",
     "op-info": "check, build or generate Ascend op-info files",
 }
 EXAMPLES = """\

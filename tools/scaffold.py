@@ -31,7 +31,7 @@ class {cls}(Mapper):
         # Return {results}, written with ONNX nodes; for example `g.Tanh(x) * 2`.
         raise Unsupported("this mapper is not written yet")
 '''
-_TEST_TEMPLATE = '''\
+_TEST_TEMPLATE = """\
 from pathlib import Path
 
 import numpy as np
@@ -40,17 +40,18 @@ from paddlemap.testing import check_mapper
 
 PLUGIN = Path(__file__).with_name("{module}.py")
 random = np.random.default_rng(0)
-
-
-def expected({inputs}**attributes):
-    """What the operator computes, in numpy."""
-    raise NotImplementedError
-
+{reference}
 
 def test_{module}():
     inputs = {samples}
     attributes = {attributes}
-    check_mapper({name}, inputs, attributes, expected=expected, plugins=[PLUGIN])
+    check_mapper({name}, inputs, attributes, {expected}plugins=[PLUGIN])
+"""
+_REFERENCE_TEMPLATE = '''
+
+def expected({inputs}**attributes):
+    """What the operator computes, in numpy."""
+    raise NotImplementedError
 '''
 
 
@@ -84,9 +85,12 @@ def write_scaffold(name: str, model: str | None, directory: Path) -> tuple[Path,
         returns="Value" if has_single_result else "Values",
         results="the result" if has_single_result else f"the {len(flatten_ports(op.results))} results",
     )
+    has_kernel = not op.is_custom and get_signature(op.name) is not None  # so the test compares with Paddle
+    parameter_list = "".join(f"{_escape_parameter_name(key)}, " for key in inputs)
     test_source = _TEST_TEMPLATE.format(
         **common_fields,
-        inputs="".join(f"{_escape_parameter_name(key)}, " for key in inputs),
+        reference="" if has_kernel else _REFERENCE_TEMPLATE.format(inputs=parameter_list),
+        expected="" if has_kernel else "expected=expected, ",
         samples="{"
         + ", ".join(f"{_format_literal(key)}: {_format_sample_input(port)}" for key, port in inputs.items())
         + "}",

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from paddlemap.core.builder.builder import Builder
 from paddlemap.core.builder.control_flow import VaryingAxes
-from paddlemap.core.errors import NeedsOpset, PaddlemapError, Unsupported, create_plugin_error
+from paddlemap.core.errors import NeedsOpset, PaddlemapError, Unsupported, create_plugin_error, locate_error
 from paddlemap.core.lowering.binding import get_binder
 from paddlemap.core.lowering.mapper import Mapper, Registration
-from paddlemap.core.lowering.refusals import LoweringError, LoweringFailure
+from paddlemap.core.lowering.refusals import NO_MAPPER, LoweringError, LoweringFailure
 from paddlemap.core.lowering.registry import Registry
 from paddlemap.core.onnx_ir.graph import Complex, Graph, Value
 from paddlemap.core.ops.schemas import NEWEST_OPSET
@@ -173,7 +173,9 @@ class _Lowering:
             }
             try:
                 results = self._call_mapper(mapper, method, inputs)
-            except PaddlemapError:
+            except PaddlemapError as error:
+                if self.registry.is_plugin(op.name) and method.__module__.partition(".")[0] != "paddlemap":
+                    error.args = (f"{error} (in the plugin at {locate_error(error, method.__code__.co_filename)})",)
                 raise
             except Exception as error:
                 if self.registry.is_plugin(op.name):
@@ -214,7 +216,7 @@ class _Lowering:
     def _select_method(self, op: Op, entry: Registration | None = None) -> tuple[Mapper, Callable[..., Any]]:
         entry = entry or self.registry.get(op.name)
         if entry is None:
-            raise Unsupported(self.registry.unmapped.get(op.name) or "no mapper converts it")
+            raise Unsupported(self.registry.unmapped.get(op.name) or NO_MAPPER)
         if "lod_after" in op.attrs:
             raise Unsupported(
                 f"it depends on whether its input has a LoD, which is not known after {op.attrs['lod_after']}; "

@@ -9,6 +9,7 @@ from paddlemap.core.errors import PaddlemapError, Unsupported, escape_control_ch
 from paddlemap.core.paddle_ir.program import Op
 
 _MAX_LOCATIONS = 3
+NO_MAPPER = "no mapper converts it"
 
 
 class LoweringFailure(NamedTuple):
@@ -46,7 +47,7 @@ class LoweringError(PaddlemapError):
                 "Exclude these operators with --outputs (`paddlemap inspect` lists the tensors), "
                 "or map them in a plugin (`paddlemap new-mapper OP --from MODEL` starts one)."
             )
-        if any(op.is_custom for op, _ in refusals) and not required_opset:
+        if any(op.is_custom and str(error) == NO_MAPPER for op, error in refusals) and not required_opset:
             lines.append("If an operator comes from a newer Paddle, upgrade paddlemap.")
         super().__init__(escape_control_characters("\n".join(lines)))
 

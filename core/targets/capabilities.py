@@ -1,6 +1,6 @@
 """Capability tables: the node signatures that a toolchain computes correctly, fails on, or computes incorrectly.
 
-`scripts/measure_capabilities.py` writes them. A signature is an operator and a list of features, such as
+`paddlemap measure-target` writes them. A signature is an operator and a list of features, such as
 `x0:float32 x0:rank4 x1:constant mode=linear`, where `x0` is the first input.
 """
 
@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Iterator
 from functools import cached_property
 from pathlib import Path
 
+from paddlemap.core.files.file_types import create_file_error
 from paddlemap.core.onnx_ir.graph import Node, Value
 from paddlemap.core.targets.target import ANY, REJECTED, TargetConstraint
 from paddlemap.core.tensors import dimensions
@@ -60,21 +61,35 @@ def _list_value_features(label: str, value: Value) -> Iterator[str]:
         yield f"{label}:empty"
 
 
-class CapabilityTable:
-    """The table `NAME.json` in `measurements/`, which is read on first use."""
+def read_table(path: Path) -> dict[str, dict[str, str]]:
+    """Return the status of each signature, by operator."""
+    try:
+        statuses = dict(json.loads(path.read_bytes())["operators"])
+        if unknown := {status for op in statuses for status in statuses[op].values()} - {WORKS, FAILS, WRONG}:
+            raise ValueError(f"the status {min(map(repr, unknown)):.40} is not {WORKS}, {FAILS} or {WRONG}")
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        cause = error.strerror if isinstance(error, OSError) else f"{type(error).__name__}: {error}"
+        raise create_file_error(
+            path, f"is no capability table ({cause}). `paddlemap measure-target` writes one."
+        ) from None
+    return statuses
 
-    def __init__(self, name: str) -> None:
-        self.path = Path(__file__).with_name("measurements") / f"{name}.json"
+
+class CapabilityTable:
+    """The table at a path, or the built-in one of that name. It is read on first use."""
+
+    def __init__(self, source: str | Path) -> None:
+        self.path = source if isinstance(source, Path) else Path(__file__).with_name("measurements") / f"{source}.json"
 
     @cached_property
-    def _content(self) -> dict[str, dict[str, dict[str, str]]]:
-        return json.loads(self.path.read_text("utf-8"))  # type: ignore[no-any-return]
+    def _statuses(self) -> dict[str, dict[str, str]]:
+        return read_table(self.path)
 
     @cached_property
     def _features_by_op(self) -> dict[str, tuple[set[str], set[str]]]:
         """For each operator, the features of the signatures that work, and those of the others."""
         features_by_op = {}
-        for op, statuses in self._content["operators"].items():
+        for op, statuses in self._statuses.items():
             working, failing = features_by_op[op] = set[str](), set[str]()
             for signature, status in statuses.items():
                 (working if status == WORKS else failing).update(signature.split())
@@ -85,7 +100,7 @@ class CapabilityTable:
 
         A signature that was not measured itself works if each of its features occurs in one that works.
         """
-        statuses, signature = self._content["operators"].get(node.op), get_signature(node)
+        statuses, signature = self._statuses.get(node.op), get_signature(node)
         if statuses is None:
             return None
         if signature in statuses:
@@ -97,10 +112,10 @@ class CapabilityTable:
         return None if unproven_features else WORKS
 
     def has_signature(self, node: Node) -> bool:
-        return get_signature(node) in self._content["operators"].get(node.op, ())
+        return get_signature(node) in self._statuses.get(node.op, ())
 
     def has_operator(self, op: str) -> bool:
-        return op in self._content["operators"]
+        return op in self._statuses
 
 
 class MeasuredCondition:
@@ -114,7 +129,7 @@ class MeasuredCondition:
 
 
 def list_measured_constraints(
-    table_name: str,
+    source: str | Path,
     toolchain: str,
     *,
     is_allowlist: bool = False,
@@ -125,7 +140,7 @@ def list_measured_constraints(
 
     With `is_allowlist` every feature of a node must have been measured; otherwise its operator must.
     """
-    table, form = CapabilityTable(table_name), "with these dtypes, ranks and attributes"
+    table, form = CapabilityTable(source), "with these dtypes, ranks and attributes"
 
     def match_status(status: str | None) -> MeasuredCondition:
         return MeasuredCondition(lambda node: node.op not in exempt_ops and table.get_status(node) == status)

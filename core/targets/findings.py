@@ -5,14 +5,16 @@ from __future__ import annotations
 import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 
 from onnx import defs
 
-from paddlemap.core.errors import escape_control_characters
+from paddlemap.core.errors import PaddlemapError, escape_control_characters
 from paddlemap.core.onnx_ir.graph import Graph, Node, Value
 from paddlemap.core.onnx_ir.origin import VERBATIM
 from paddlemap.core.passes.analysis.integer_ranges import RangeAnalysis
-from paddlemap.core.targets.conditions import has_data_dependent_shape
+from paddlemap.core.targets.capabilities import list_measured_constraints
+from paddlemap.core.targets.conditions import FIX_SHAPES, has_data_dependent_shape
 from paddlemap.core.targets.placement import find_operands, list_nested_nodes
 from paddlemap.core.targets.target import (
     ANY,
@@ -23,6 +25,7 @@ from paddlemap.core.targets.target import (
     Finding,
     Target,
     TargetConstraint,
+    check_constraint,
 )
 from paddlemap.core.tensors import dimensions
 
@@ -77,9 +80,15 @@ def find_violations(
     constraints_by_op = defaultdict(list)
     for constraint in (
         *target.constraints,
+        *(
+            list_measured_constraints(Path(table), target.name, rejects_unmeasured=False)
+            if (table := target.capabilities)
+            else ()
+        ),
         *(target.integer_constraints(RangeAnalysis(graph)) if target.integer_constraints else ()),
         *(target.graph_constraints(graph) if target.graph_constraints else ()),
     ):
+        _check_computed_constraint(target, constraint)
         for op in constraint.ops.split():
             constraints_by_op[op].append(constraint)
     violations: list[tuple[Node, TargetConstraint]] = []
@@ -103,6 +112,14 @@ def find_violations(
             )
             violations += [(node, constraint) for constraint in reported_constraints]
     return violations
+
+
+def _check_computed_constraint(target: Target, constraint: TargetConstraint) -> None:
+    """Those that a function of the target returns could not be checked when it was registered."""
+    try:
+        check_constraint(constraint)
+    except (TypeError, ValueError) as error:
+        raise PaddlemapError(f"The target {target.name} is invalid. {error}") from None
 
 
 def format_findings(findings: Iterable[Finding]) -> str:
@@ -133,7 +150,7 @@ def find_dynamic_inputs(target: Target, graph: Graph) -> list[Finding]:
     flags = " ".join(
         f"--input-shape {shlex.quote(f'{value.name}={_format_example_shape(value)}')}" for value in dynamic_inputs
     )
-    suggestion = constraint.suggestion.replace("{flags}", flags)
+    suggestion = constraint.suggestion.replace(EXTRACT_SUBGRAPH, FIX_SHAPES).replace("{flags}", flags)
     return [
         Finding(constraint.status, value.name, "input", constraint.reason, suggestion, constraint.is_verified)
         for value in dynamic_inputs

@@ -54,16 +54,19 @@ def check_mapper(
     inputs: Mapping[str, Any] | Sequence[Any],
     attributes: Mapping[str, Any] | None = None,
     *,
-    expected: Callable[..., Any],
+    expected: Callable[..., Any] | None = None,
     plugins: Sequence[Plugin] = (),
     opsets: Iterable[int] = OPSETS,
     tolerance: float = 1e-4,
 ) -> list[int]:
-    """Check one operator against `expected(*inputs, **attributes)`. An input is an array, a list of arrays, or None."""
+    """Check one operator against `expected(*inputs, **attributes)`. An input is an array, a list of arrays, or None.
+
+    Without `expected`, Paddle's own kernel for the operator gives the results.
+    """
     op_signature, attrs = get_signature(op), dict(attributes or {})
     if not isinstance(inputs, Mapping):
         inputs = dict(zip(op_signature.inputs if op_signature else (f"x{i}" for i in range(len(inputs))), inputs))
-    results = expected(*inputs.values(), **attrs)
+    results = expected(*inputs.values(), **attrs) if expected else _run_paddle_kernel(op, inputs, attrs)
     results = results if isinstance(results, tuple) else (results,)
     feed: dict[str, Array] = {}
     expected_outputs: dict[str, Array] = {}
@@ -78,6 +81,33 @@ def check_mapper(
     eliminate_dead_code(body)
     program = Program(body, list(expected_outputs), [], "pir", (3, 3), {})
     return _check_program(program, feed, list(expected_outputs.values()), plugins, opsets, tolerance)
+
+
+def _run_paddle_kernel(op: str, inputs: Mapping[str, Any], attrs: Mapping[str, Any]) -> tuple[Any, ...]:
+    import paddle
+
+    if (signature := get_signature(op)) is None or not hasattr(paddle._C_ops, op):
+        raise ValueError(f"Paddle {paddle.__version__} has no kernel called {op}. Give `expected`.")
+
+    def convert_input(value: Any) -> Any:
+        if isinstance(value, list):
+            return [*map(convert_input, value)]
+        return None if value is None else paddle.to_tensor(value)
+
+    def convert_result(value: Any) -> Any:
+        is_present = isinstance(value, paddle.Tensor) and value._is_initialized()
+        return [*map(convert_result, value)] if isinstance(value, list) else value.numpy() if is_present else None
+
+    attributes = {
+        **signature.defaults,
+        **attrs,
+        **{name: inputs[name].tolist() for name in inputs.keys() & signature.attributes},
+    }
+    with paddle.base.dygraph.guard():
+        tensors = [convert_input(inputs.get(name)) for name in signature.inputs]
+        results = getattr(paddle._C_ops, op)(*tensors, *map(attributes.get, signature.attributes))
+    is_single = len(signature.results) == 1 or isinstance(results, paddle.Tensor)
+    return tuple(map(convert_result, [results] if is_single else results))
 
 
 def check_layer(

@@ -264,3 +264,27 @@ def test_real_custom_operators_pass_through(shared, tmp_path, case):
     subprocess.run([sys.executable, "-B", checker, "custom", "-k", case, "--unpack", tmp_path], check=True)
     custom = [node for node in export_nodes(tmp_path / case, plugins=EXAMPLE / "example_passthrough.py") if node.domain]
     assert [node.op_type.lower() for node in custom] == [case.split(".")[0].replace("_", "")]
+
+
+def test_shape_error_in_a_mapper_names_the_plugin_line(tmp_path):
+    model, plugin = write_sum_model(tmp_path, N=3), tmp_path / "plugin.py"
+    plugin.write_text(
+        "from paddlemap import *\n@register('weighted_sum')\nclass Sum(Mapper):\n"
+        "    def opset7(self, g, x: list[Value], *, N: int):\n        return g.Transpose(x[0], perm=[4, 0, 1, 2, 3])"
+    )
+    with pytest.raises(PaddlemapError, match=r"in the plugin at \S*plugin.py:5") as error:
+        paddlemap.export(model, plugins=plugin)
+    assert "upgrade" not in str(error.value)
+
+
+def test_scaffold_of_an_unmapped_paddle_operator_is_tested_against_paddle(tmp_path):
+    assert main(["new-mapper", "svdvals", "-o", str(tmp_path)]) == 0
+    source, test = tmp_path / "svdvals_mapper.py", tmp_path / "test_svdvals_mapper.py"
+    namespace = {"__file__": str(test)}
+    exec(test.read_text().replace("[2, 3]", "[2, 1, 3]"), namespace)  # the one singular value of a row is its norm
+    template = source.read_text()
+    source.write_text(template.replace("raise Unsupported(", "return g.ReduceL2(x, axes=[-1], keepdims=0)  # "))
+    namespace["test_svdvals_mapper"]()
+    source.write_text(template.replace("raise Unsupported(", "return g.ReduceL1(x, axes=[-1], keepdims=0)  # "))
+    with pytest.raises(AssertionError, match="differs"):
+        namespace["test_svdvals_mapper"]()

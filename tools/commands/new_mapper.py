@@ -11,7 +11,8 @@ from paddlemap.tools.commands import arguments
 
 EXAMPLES = """\
 examples:
-  paddlemap new-mapper scaled_tanh --from my_model -o plugins/"""
+  paddlemap new-mapper scaled_tanh --from my_model -o plugins/
+  paddlemap new-mapper svd"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,4 +35,6 @@ def run_command(args: argparse.Namespace) -> None:
     mapper_path, test_path = write_scaffold(args.op, args.model, args.output)
     console.print_message(f"Wrote {mapper_path} and {test_path}", "green")
     test_command, plugin_flag = shlex.join(["pytest", str(test_path)]), shlex.join(["--plugin", str(mapper_path)])
-    console.print_message(f"Fill in both formulas, run `{test_command}`, then export with `{plugin_flag}`.")
+    console.print_message(
+        f"Fill in the mapper and the test's inputs or formula, run `{test_command}`, then export with `{plugin_flag}`."
+    )

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, NamedTuple, NoReturn
 
+from onnx import defs
+
 from paddlemap.core.builder.builder import Builder, get_builder
-from paddlemap.core.errors import PaddlemapError, create_plugin_error
+from paddlemap.core.errors import PaddlemapError, create_plugin_error, suggest_closest_name
 from paddlemap.core.extensions import add_extensions, get_loading_module
 from paddlemap.core.onnx_ir.graph import Graph
 
@@ -52,6 +54,19 @@ def graph_pass(function: Callable[[Graph, Builder], bool | None]) -> Pass:
     return _GraphPass(function)
 
 
+def check_operator_names(owner: str, names: Iterable[str]) -> None:
+    """Raise ValueError for a name that is no ONNX operator, which would silently match no node."""
+    for name in names:
+        if not (isinstance(name, str) and defs.has(name)):
+            operators = {schema.name.lower(): schema.name for schema in defs.get_all_schemas() if not schema.domain}
+            suggestion = suggest_closest_name(str(name).lower(), operators)
+            suggestion = next(
+                (f" Did you mean {op!r}?" for key, op in operators.items() if repr(key) in suggestion), ""
+            )
+            suggestion = " Separate names with spaces, not commas." if "," in str(name) else suggestion
+            raise ValueError(f"{owner} names {name!r:.80}, which is no ONNX operator.{suggestion}")
+
+
 class PassRegistration(NamedTuple):
     graph_pass: Pass
     stage: Stage
@@ -64,5 +79,6 @@ def register_pass[P: Pass](graph_pass: P, stage: Stage = "optimization") -> P:
     """
     if not isinstance(graph_pass, Pass) or stage not in ("optimization", "legalization"):
         raise TypeError('register_pass takes a @graph_pass or @rewrite_rule, and "optimization" or "legalization"')
+    check_operator_names(f"The rule {graph_pass.name}", getattr(graph_pass, "ops", ()))
     add_extensions(get_loading_module()[0], [PassRegistration(graph_pass, stage)])
     return graph_pass

@@ -39,6 +39,7 @@ class ModelFiles(NamedTuple):
     params: Path | None  # the combined weight file; None if there is one file per variable, or no weights
     config: Path | None  # the toolkit's YAML file
     name: str  # a stem for the default output name
+    custom_op_libraries: tuple[str, ...] = ()  # what Paddle must load to run it
 
 
 @contextmanager

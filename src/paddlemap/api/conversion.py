@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -48,13 +49,19 @@ def export(
         check_paths(model=model)
         assert model is not None
         files = stack.enter_context(locate_model(model, options.params))
+        if options.verify:
+            from paddlemap.verification.custom_operators import attach_libraries
+
+            files = attach_libraries(files, options.custom_op_library, options.python)
         options.progress("reading")
         source = PaddleSource(files)
 
         def verify(plan: Plan, exported_path: Path) -> Verification:
-            from paddlemap.verification.workflow import verify_before_writing
+            from paddlemap.api.verification import verify_with_runtime
+            from paddlemap.verification.workflow import require_agreement, verify_export
 
-            return verify_before_writing(source, plan, exported_path, options, (model, path or "not written"))
+            run = partial(verify_export, source, plan, exported_path, names=(model, path or "not written"))
+            return require_agreement(verify_with_runtime(run, exported_path, options), options)
 
         return convert_model(
             plan,

@@ -15,6 +15,7 @@ from paddlemap.options.groups import (
     PassDebugOptions,
     PassOptions,
     PluginOptions,
+    SampleOptions,
     TargetOptions,
     VerificationOptions,
 )
@@ -35,6 +36,12 @@ class VerifyOptions(VerificationOptions):
         excludes=("config", "labels", "data", "tolerance", "input_shape"),
     )
     classifier: FilePath = FilePath("for a file of export-ocr: its classifier", "MODEL", needs=("recognizer",))
+
+
+class MeasureTargetOptions(SampleOptions, TargetOptions):
+    """The flags of `measure-target`."""
+
+    implied_names = ("toolchain",)
 
 
 class ConversionOptions(PassDebugOptions, MeasurementOptions, GraphOptions):

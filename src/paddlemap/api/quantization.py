@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from paddlemap.api.options import QuantizeOptions
@@ -14,14 +10,12 @@ from paddlemap.api.summary import Summary
 from paddlemap.api.workflow import convert_model, prepare_plan
 from paddlemap.compiler.compilation import Source
 from paddlemap.compiler.onnx_source import OnnxSource
-from paddlemap.compiler.paddle_source import PaddleSource
 from paddlemap.compiler.plan import Plan
+from paddlemap.compiler.sources import open_source
 from paddlemap.core.errors import InvalidOptionError
-from paddlemap.core.files.file_types import FileType, detect_file_type
 from paddlemap.core.files.paths import PathLike
 from paddlemap.core.onnx_format.graph_protos import get_opset
 from paddlemap.core.passes.precision.quantization_pass import QuantizationChoices
-from paddlemap.core.readers.paddle.locate import locate_model
 from paddlemap.measurement.int8_search import select_int8_layers
 from paddlemap.measurement.search import Measurements
 from paddlemap.options.types import check_paths
@@ -51,16 +45,7 @@ def quantize(
         plan, report = select_int8_layers(plan, source, options)
         return plan, Measurements(quantization=report)
 
-    with _open_source(model, options.params) as source:
+    with open_source(model, options.params) as source:
         if isinstance(source, OnnxSource) and (options.opset or get_opset(source.file.model) or 0) < _MIN_OPSET:
             plan = plan.replace_options(opset=_MIN_OPSET)
         return convert_model(plan, source, path, options, model_path=model, search=search)
-
-
-@contextmanager
-def _open_source(model: PathLike, params: PathLike | None) -> Iterator[Source]:
-    if os.path.isfile(model) and detect_file_type(Path(model)) is FileType.ONNX:
-        yield OnnxSource(Path(model))
-    else:
-        with locate_model(model, params) as files:
-            yield PaddleSource(files)

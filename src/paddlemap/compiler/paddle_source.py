@@ -20,7 +20,7 @@ from paddlemap.core.paddle_ir.nms_results import PADDED_NMS_OPS, can_pad_nms, ha
 from paddlemap.core.paddle_ir.program import Program, walk_ops
 from paddlemap.core.readers.paddle.locate import ModelFiles
 from paddlemap.core.readers.paddle.reader import read_program
-from paddlemap.core.targets.target import NOTE, Finding
+from paddlemap.core.targets.target import EXTRACT_SUBGRAPH, NOTE, Finding
 from paddlemap.core.tensors import dtypes
 from paddlemap.core.tensors.weights import FileTensor
 
@@ -87,6 +87,7 @@ def lower_program(plan: Plan, program: Program) -> LoweredModel:
     is_paddable, findings = can_pad_nms(program), []
     if is_paddable and options.static_nms and (constraint := plan.target.static_nms):
         status, op, reason, suggestion = constraint[:4]
+        suggestion = suggestion.replace(EXTRACT_SUBGRAPH, "Use --partition instead.")
         findings.append(Finding(status, "--static-nms", op, reason, suggestion, constraint.is_verified))
     names = list(editing.get_named_tensors(program))
     return LoweredModel(plan, graph, {}, names, findings, has_paddable_nms=is_paddable and not options.static_nms)

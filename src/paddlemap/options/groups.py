@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from paddlemap.core.targets import TARGET_NAMES
+from paddlemap.core.targets import RUNTIME_NAMES, TARGET_NAMES
 from paddlemap.options.types import (
     Boolean,
     Callback,
@@ -15,6 +15,7 @@ from paddlemap.options.types import (
     FilePaths,
     HtmlPath,
     Integer,
+    LowercaseName,
     Name,
     Names,
     Options,
@@ -115,8 +116,18 @@ class VerificationOptions(SampleOptions, PaddleModelOptions):
     python: FilePath = FilePath(
         "the Python that has Paddle (default: this one)", "PATH", group=VERIFICATION, needs=("verify",)
     )
-    runtime: Choice = Choice(
-        "the runtime for --images", "onnxruntime|openvino|opencv|mnn", group=SAMPLES, needs=("images verify",)
+    custom_op_library: FilePaths = FilePaths(
+        "a shared library with the model's custom operators, for Paddle to load; repeatable",
+        "FILE.so",
+        group=VERIFICATION,
+        needs=("verify",),
+        is_input=True,
+    )
+    runtime: LowercaseName = LowercaseName(
+        f"also run on onnxruntime, {', '.join(RUNTIME_NAMES)}, or a plugin's target",
+        "NAME",
+        group=VERIFICATION,
+        needs=("verify",),
     )
     report: HtmlPath = HtmlPath(
         "write a page with both results for the worst images", "FILE.html", group=SAMPLES, needs=("images verify",)

@@ -153,6 +153,11 @@ class Name(Option[str, str | None]):
         return isinstance(value, str)
 
 
+class LowercaseName(Name):
+    def normalize(self, value: Any) -> str:
+        return str(value).lower()
+
+
 class Choice(Option[Any, str | None]):
     """One of the names that `metavar` lists, separated by `|`. A numpy dtype stands for its name."""
 

@@ -11,10 +11,12 @@ from paddlemap.compiler.compilation import Compilation, Source
 from paddlemap.compiler.plan import Plan
 from paddlemap.core.errors import PaddlemapError, escape_control_characters
 from paddlemap.core.files.manifest import ACCELERATOR, is_manifest, read_manifest
+from paddlemap.core.onnx_ir.graph import Graph
 from paddlemap.core.passes.infrastructure.manager import flatten_passes
 from paddlemap.core.readers.onnx.partitions import open_as_one_model
 from paddlemap.core.targets.target import RuntimeCheck, Target
-from paddlemap.options.groups import MeasurementOptions
+from paddlemap.core.tensors.dtypes import BFLOAT16, FLOAT16
+from paddlemap.options.groups import MeasurementOptions, SampleOptions
 from paddlemap.runtime_check.comparison import Reference
 from paddlemap.runtime_check.feeds import create_cases
 from paddlemap.runtime_check.localization import find_diverging_node
@@ -49,7 +51,9 @@ def check_file(
             if checks_overflow:
                 _check_overflow(path, reference)
             if runner and is_manifest(path):
-                _check_partitions(runner, path, reference)
+                failure, node = find_partition_failure(runner, path, reference)
+                if failure:
+                    _raise_failure(runner, failure, node, None)
             elif runner and (failure := reference.find_failure(runner, path)):
                 options.progress("finding the cause")
                 _raise_failure(runner, failure, *_find_cause(runner, source, plan, path, reference))
@@ -84,16 +88,29 @@ def _open_reference(
         reference = source.compile(_get_reference_plan(compilation.plan))
     except PaddlemapError as error:  # the target's own decompositions may be what makes the opset suffice
         raise NotCheckedError(f"There is no reference to compare with. {error}") from None
-    ops = {node.op for node in reference.graph.walk()}
-    is_rounded = not ops.isdisjoint(_ROUNDING_OPS) or any(
-        value.dtype.kind == "f" and value.dtype.itemsize == 2
-        for node in compilation.graph.walk()
-        for value in node.outputs
-    )
-    tolerance = Tolerance(FLOAT16_TOLERANCE if is_rounded else TOLERANCE, is_rounded)
-    is_detector = compilation.plan.options.static_nms or not ops.isdisjoint(_SELECTION_OPS)
     with write_temporary_model(reference.proto_builder) as path:
-        yield Reference(runner, path, create_cases(runner, reference.graph, path, options, is_detector), tolerance)
+        is_detector = compilation.plan.options.static_nms
+        yield create_reference(runner, reference.graph, path, options, compilation.graph, is_detector)
+
+
+def create_reference(
+    runner: Runner,
+    graph: Graph,
+    path: Path,
+    options: SampleOptions,
+    checked_graph: Graph | None = None,
+    is_detector: bool = False,
+    tolerance: float | None = None,
+) -> Reference:
+    """`path` is the file of `graph`. The default `tolerance` follows the precision of `checked_graph`."""
+    is_rounded = any(
+        node.op in _ROUNDING_OPS or any(value.dtype in (FLOAT16, BFLOAT16) for value in node.outputs)
+        for node in (checked_graph or graph).walk()
+    )
+    cases = create_cases(runner, graph, path, options, is_detector or any(n.op in _SELECTION_OPS for n in graph.walk()))
+    return Reference(
+        runner, path, cases, Tolerance(tolerance or (FLOAT16_TOLERANCE if is_rounded else TOLERANCE), is_rounded)
+    )
 
 
 def _check_overflow(path: Path, reference: Reference) -> None:
@@ -111,11 +128,11 @@ def _check_overflow(path: Path, reference: Reference) -> None:
         )
 
 
-def _check_partitions(runner: Runner, path: Path, reference: Reference) -> None:
-    """Run each of the accelerator's parts on the inputs that ONNX Runtime computes for it."""
+def find_partition_failure(runner: Runner, path: Path, reference: Reference) -> tuple[str | None, str | None]:
+    """Run each of the accelerator's parts on the inputs that ONNX Runtime computes. Return the failure and its node."""
     with open_as_one_model(path) as joined_path:
         if failure := reference.find_failure(reference.runner, joined_path):
-            _raise_failure(reference.runner, failure, None, None)
+            return failure, None
     all_tensors = [dict(case.feed) for case in reference.cases]
     for partition in read_manifest(path).partitions:
         part_path = path.with_name(partition.file)
@@ -127,7 +144,8 @@ def _check_partitions(runner: Runner, path: Path, reference: Reference) -> None:
             cases = [case._replace(feed=x, expected=y) for case, x, y in zip(reference.cases, feeds, all_outputs)]
             part_reference = Reference(reference.runner, part_path, cases, reference.tolerance)
             if failure := part_reference.find_failure(runner, part_path):
-                _raise_failure(runner, failure, find_diverging_node(runner, part_path, part_reference), None)
+                return failure, find_diverging_node(runner, part_path, part_reference)
+    return None, None
 
 
 def _find_cause(

@@ -23,7 +23,7 @@ def find_diverging_node(runner: Runner, path: Path, reference: Reference) -> str
     model, deadline = onnx.load(path, load_external_data=False), time.monotonic() + _TIMEOUT_SECONDS
     inferred_graph = onnx.shape_inference.infer_shapes(model).graph
     infos = {info.name: info for info in (*inferred_graph.value_info, *model.graph.value_info, *model.graph.output)}
-    nodes, prefix_path = model.graph.node, path.with_name("prefix.onnx")
+    nodes, prefix_path = model.graph.node, path.with_name(f"{path.name}.prefix.onnx")
 
     def fails_with_first(node_count: int) -> bool:
         if time.monotonic() > deadline:
@@ -43,7 +43,7 @@ def find_diverging_node(runner: Runner, path: Path, reference: Reference) -> str
     return f"{nodes[node_count - 1].name} ({nodes[node_count - 1].op_type})" if nodes else None
 
 
-def _list_operands(nodes: Sequence[NodeProto]) -> Iterator[str]:
+def list_operands(nodes: Sequence[NodeProto]) -> Iterator[str]:
     for node in nodes:
         yield from node.input
         for attribute in node.attribute:
@@ -53,9 +53,9 @@ def _list_operands(nodes: Sequence[NodeProto]) -> Iterator[str]:
 def _extract_prefix(model: ModelProto, node_count: int, infos: dict[str, onnx.ValueInfoProto]) -> ModelProto:
     """Return the first nodes. Their tensors that the others, or the caller, would read become outputs."""
     graph, nodes = model.graph, model.graph.node[:node_count]
-    live_names = {*_list_operands(graph.node[node_count:]), *(info.name for info in graph.output)}
+    live_names = {*list_operands(graph.node[node_count:]), *(info.name for info in graph.output)}
     outputs = [infos[name] for node in nodes for name in node.output if name in live_names and name in infos]
-    used_names = set(_list_operands(nodes))
+    used_names = set(list_operands(nodes))
     prefix = onnx.helper.make_graph(
         nodes,
         graph.name,

@@ -34,7 +34,7 @@ def write_perturbed_model(path: Path, relative_noise: float, is_negated: bool) -
     float_names = find_tensors_of_type(model, TensorProto.FLOAT)
     perturber = _Perturber(float_names, {value.name for value in model.graph.input}, relative_noise, is_negated)
     perturber.perturb_graph(model.graph)
-    perturbed_path = path.with_name("perturbed.onnx")
+    perturbed_path = path.with_name(f"{path.name}.perturbed.onnx")
     perturbed_path.write_bytes(model.SerializeToString())
     return perturbed_path
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from paddlemap.core.errors import PaddlemapError
+from paddlemap.core.errors import PaddlemapError, escape_control_characters
 from paddlemap.core.files.file_types import create_file_error
 from paddlemap.core.files.temporary import create_temporary_directory
 from paddlemap.core.paddle_ir.program import Program, Var
@@ -20,6 +20,7 @@ from paddlemap.core.readers.paddle.locate import ModelFiles
 from paddlemap.core.tensors import dtypes
 from paddlemap.core.tensors.dtypes import Array
 from paddlemap.core.tensors.weights import FileTensor
+from paddlemap.verification.custom_operators import list_custom_operators
 from paddlemap.verification.debug_outputs import add_debug_outputs
 from paddlemap.verification.inputs import InvalidInputError
 from paddlemap.verification.lod import find_lod_owner, get_fed_lod, remove_lod_boundary
@@ -70,6 +71,7 @@ class PaddleRunner:
         path = directory / ("model.json" if self.files.format == "pir" else "model.pdmodel")
         path.write_bytes(content)
         job = {"program": path.name, "params": self._prepare_params(directory), "inputs": input_names}
+        job["libraries"] = self.files.custom_op_libraries
         (directory / "job.json").write_text(json.dumps(job))
 
     def _prepare_params(self, directory: Path) -> str:
@@ -107,11 +109,14 @@ class PaddleRunner:
                 f"Paddle {self.version} is too old for {self.files.program}, which needs Paddle "
                 f"{'.'.join(map(str, required_version))} or newer. Upgrade it, {_PYTHON_OPTION_HINT}"
             )
-        raise PaddlemapError(
-            f"Paddle {self.version} cannot load {self.files.program}: {error_message}\n"
-            "Name the Python of the Paddle that saved it with --python. If it has a custom operator, "
-            "verify a subgraph that ends before it."
-        )
+        suggestion = "Name the Python of the Paddle that saved it with --python."
+        if names := ", ".join(list_custom_operators(self.program)):
+            suggestion = (
+                f"The model has the custom operator {names}. Give each operator's shared library, built for this "
+                "Paddle, with --custom-op-library, or verify a subgraph that ends before it."
+            )
+        message = f"Paddle {self.version} cannot load {self.files.program}: {error_message}\n{suggestion}"
+        raise PaddlemapError(escape_control_characters(message))
 
 
 def _load_output(path: Path, var: Var) -> Array:

@@ -53,6 +53,7 @@ class Verification(NamedTuple):
     notes: list[str]
     faulty_pass: str | None = None
     images: ImageVerification | None = None
+    runtime: str = ""  # with its version, if another than ONNX Runtime ran the file last
 
     def __bool__(self) -> bool:
         return self.passed
@@ -71,6 +72,7 @@ class Verification(NamedTuple):
     @property
     def status_message(self) -> str:
         runtime = self.images.runtime if self.images else f"ONNX Runtime {self.onnxruntime_version}"
+        runtime = self.runtime or runtime
         criterion = f"tolerance {self.tolerance:g}"
         if self.images and self.images.total_count:
             criterion = f"{self.images.metric}: {self.images.agreement:.2%}"

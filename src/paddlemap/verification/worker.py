@@ -14,6 +14,8 @@ from typing import Any
 
 import numpy as np
 
+LOADED_LIBRARIES: Any = []
+
 
 def load_with_predictor(paddle: Any, job: Any) -> Any:
     """Return a function from {name: (array, LoD)} to the (array, LoD) of each output."""
@@ -66,6 +68,10 @@ def load_job(paddle: Any) -> Any:
     """Load the job in the working directory, and return a function that runs it on its input files."""
     Path("version").write_text(paddle.__version__)
     job = json.loads(Path("job.json").read_text())
+    for path in job["libraries"]:
+        if path not in LOADED_LIBRARIES:
+            LOADED_LIBRARIES.append(path)
+            paddle.utils.cpp_extension.load_op_meta_info_and_register_op(path)
     run_model = (load_with_executor if paddle.__version__.startswith("1.") else load_with_predictor)(paddle, job)
     Path("loaded").touch()
 

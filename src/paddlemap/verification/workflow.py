@@ -46,10 +46,10 @@ def verify_model(files: ModelFiles, path: Path, options: VerificationOptions, mo
         return _run_verification(files, path, options, compare_tensors, (model_name, path))
 
 
-def verify_before_writing(
+def verify_export(
     source: PaddleSource, plan: Plan, path: Path, options: VerificationOptions, names: tuple[object, object]
 ) -> Verification:
-    """Verify the temporary file or manifest of an export. A mismatch raises PaddlemapError.
+    """Verify the temporary file or manifest of an export.
 
     `names` are those that the user gave the Paddle model and the output.
     """
@@ -64,15 +64,14 @@ def verify_before_writing(
     with PaddleProcess(options.python) as process:
         # The file declares these shapes under its new input names, and records the configuration.
         file_options = options.replace(input_shape=None, config=None, labels=None)
-        result = _run_verification(source.files, path, file_options, compare_tensors, names)
-    return _require_agreement(result, options)
+        return _run_verification(source.files, path, file_options, compare_tensors, names)
 
 
 def verify_ocr_before_writing(
     files: Mapping[str, ModelFiles], path: Path, options: VerificationOptions
 ) -> Verification:
     options.progress("verifying")
-    return _require_agreement(verify_ocr_model(files, path, options), options)
+    return require_agreement(verify_ocr_model(files, path, options), options)
 
 
 def verify_ocr_model(files: Mapping[str, ModelFiles], path: Path, options: VerificationOptions) -> Verification:
@@ -91,7 +90,7 @@ def verify_ocr_model(files: Mapping[str, ModelFiles], path: Path, options: Verif
     return verify_pages(job, options.progress)
 
 
-def _require_agreement(result: Verification, options: VerificationOptions) -> Verification:
+def require_agreement(result: Verification, options: VerificationOptions) -> Verification:
     if not result.passed:
         outcome = "Only the report was written." if options.report else "Nothing was written."
         raise PaddlemapError(escape_control_characters(f"{result}\n{outcome}"))
