@@ -39,6 +39,7 @@ def render_markdown(results: dict[str, Row]) -> str:
         "conversion": _format_conversion,
         "runtime": _format_runtime,
         "pages": _format_pages,
+        "ocr": _format_ocr,
         "scale": _format_scale,
         "commands": _format_commands,
     }
@@ -125,6 +126,26 @@ def _format_pages(rows: list[Row]) -> list[str]:
         return [row["models"], f"{row['seconds']:.2f}", speedup, f"{row['identical_lines']} of {row['lines']}"]
 
     return _format_table("Models|Seconds for a page|Speed-up|Identical lines", map(format_cells, rows))
+
+
+def _format_ocr(rows: list[Row]) -> list[str]:
+    def format_pages(row: Row) -> list[str]:
+        if error := row.get("error"):
+            return [row["pages"], error]
+        is_total, names = row["pages"] == "all", ("paddlemap", "RapidOCR")
+        errors = [f"{row[f'{x} errors']} ({row[f'{x} errors'] / (row['characters'] or 1):.2%})" for x in names]
+        errors[0] += f" ({'met' if row['paddlemap errors'] <= row['RapidOCR errors'] else 'MISSED'})" * is_total
+        seconds = [f"{row[f'{name} seconds'] / row['page_count']:.2f}" for name in names]
+        ratio = row["RapidOCR seconds"] / row["paddlemap seconds"]
+        speedup = _format_with_target(row, ratio, f"{ratio:.2f}x", minimum=PAGES_TARGET if is_total else None)
+        return [row["pages"], str(row["characters"]), *errors, *seconds, speedup]
+
+    header = "Pages|Characters|Errors|RapidOCR's|Seconds for a page|RapidOCR's|Speed-up"
+    tables = ([str(x["line_count"]), *_format_measurement(x), x["error"] or "ok"] for x in rows if "line_count" in x)
+    return [
+        *_format_table(header, (format_pages(row) for row in rows if "pages" in row)),
+        *_format_table("Lines on a page|Seconds|Peak MiB|Result", tables),
+    ]
 
 
 def _format_runtime(rows: list[Row]) -> Iterator[str]:

@@ -23,7 +23,7 @@ from pathlib import Path
 import environments
 import report
 
-SECTIONS = ("conversion", "runtime", "pages", "scale", "commands")
+SECTIONS = ("conversion", "runtime", "pages", "ocr", "scale", "commands")
 ENGINES = ("onnxruntime", "openvino")
 
 
