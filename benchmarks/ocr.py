@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import cv2
 import environments
 import numpy as np
 import ocr_pages
@@ -20,12 +21,10 @@ from rapidocr import RapidOCR
 
 PAGE_COUNT, SEED = 30, "evaluation"
 LINE_COUNTS = (125, 250, 500, 1000)
-PEER = "RapidOCR"
 # The values of the preset ppocr-det, so that both read the same probability map with the same thresholds.
 PEER_SETTINGS = {
     "Global.log_level": "error",
     "EngineConfig.onnxruntime.intra_op_num_threads": 1,
-    "EngineConfig.onnxruntime.enable_cpu_mem_arena": True,  # ONNX Runtime's default, and faster than RapidOCR's
     "Det.limit_type": "max",
     "Det.limit_side_len": 960,
     "Det.mean": [0.485, 0.456, 0.406],
@@ -60,7 +59,12 @@ def run_benchmark(bench: Bench) -> Iterator[Row]:
                 yield {"pages": "export-ocr", "error": error}
                 return
         peer_models = {stage: bench.get_peer_export(cases[name])[0] for stage, name in CASES.items()}
-        yield from _compare_readers({"paddlemap": _load_reader(page_model), PEER: _load_peer(peer_models, dictionary)})
+        readers = {
+            "paddlemap": _load_reader(page_model),
+            "RapidOCR": _load_peer(peer_models, dictionary, uses_arena=False),  # its default
+            "RapidOCR with arena": _load_peer(peer_models, dictionary, uses_arena=True),
+        }
+        yield from _compare_readers(readers)
         yield from _measure_growth(table_model)
 
 
@@ -76,12 +80,11 @@ def _load_reader(path: Path) -> Reader:
     return read_page
 
 
-def _load_peer(models: dict[str, Path], dictionary: Path) -> Reader:
-    import cv2
-
+def _load_peer(models: dict[str, Path], dictionary: Path, uses_arena: bool) -> Reader:
     cv2.setNumThreads(1)
     paths = {f"{stage}.model_path": str(path) for stage, path in models.items()}
-    engine = RapidOCR(params=PEER_SETTINGS | paths | {"Rec.rec_keys_path": str(dictionary)})
+    settings = {"Rec.rec_keys_path": str(dictionary), "EngineConfig.onnxruntime.enable_cpu_mem_arena": uses_arena}
+    engine = RapidOCR(params=PEER_SETTINGS | paths | settings)
 
     def read_page(image: Any) -> tuple[Sequence[Any], Sequence[str]]:
         result = engine(cv2.cvtColor(image, cv2.COLOR_RGB2BGR))

@@ -138,9 +138,10 @@ def _format_ocr(rows: list[Row]) -> list[str]:
         seconds = [f"{row[f'{name} seconds'] / row['page_count']:.2f}" for name in names]
         ratio = row["RapidOCR seconds"] / row["paddlemap seconds"]
         speedup = _format_with_target(row, ratio, f"{ratio:.2f}x", minimum=PAGES_TARGET if is_total else None)
-        return [row["pages"], str(row["characters"]), *errors, *seconds, speedup]
+        arena_ratio = row["RapidOCR with arena seconds"] / row["paddlemap seconds"]
+        return [row["pages"], str(row["characters"]), *errors, *seconds, speedup, f"{arena_ratio:.2f}x"]
 
-    header = "Pages|Characters|Errors|RapidOCR's|Seconds for a page|RapidOCR's|Speed-up"
+    header = "Pages|Characters|Errors|RapidOCR's|Seconds for a page|RapidOCR's|Speed-up|With its memory arena on"
     tables = ([str(x["line_count"]), *_format_measurement(x), x["error"] or "ok"] for x in rows if "line_count" in x)
     return [
         *_format_table(header, (format_pages(row) for row in rows if "pages" in row)),

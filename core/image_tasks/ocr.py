@@ -17,7 +17,6 @@ VERTICAL_ASPECT_RATIO = 1.5  # a crop at least this much taller than wide is rot
 # Of the classifier's probability of 180 degrees. The upper one is PaddleOCR's cls_thresh.
 UPRIGHT_THRESHOLD, FLIPPED_THRESHOLD = 0.3, 0.9
 DEFAULT_TEXT_THRESHOLD = 0.5  # PaddleOCR's drop_score
-_WIDTH_MULTIPLE = 8  # the columns of one time step in PP-OCR's recognizers
 _KEY = "paddlemap.ocr"
 
 
@@ -36,9 +35,9 @@ class LineFormat(NamedTuple):
 
     def compute_padded_width(self, width: Any, math: Arithmetic = INTEGERS) -> Any:
         """Return the smallest bucket that holds `width`, or else a multiple of the largest."""
-        if self.static_width:
-            return self.static_width
-        *smaller_buckets, multiple = self.width_buckets or (_WIDTH_MULTIPLE,)
+        if self.static_width or not self.width_buckets:
+            return self.static_width or width
+        *smaller_buckets, multiple = self.width_buckets
         padded_width = math.divide_up(width, multiple) * multiple
         for bucket in smaller_buckets:
             excess = math.maximum(width - bucket, 0)

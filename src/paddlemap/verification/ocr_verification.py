@@ -34,7 +34,7 @@ from paddlemap.verification.paddle_runner import PaddleRunner
 from paddlemap.verification.paddle_stream import PaddleStream, open_paddle_stream
 from paddlemap.verification.verifier import Verification
 
-MIN_AGREEMENT = 0.95  # the graph resamples a line once and OpenCV twice, which changes near-ties such as spaces
+MIN_AGREEMENT = 0.95  # the graph and OpenCV interpolate differently, which changes near-ties such as spaces
 _WORST_COUNT = 20
 
 

@@ -1,16 +1,26 @@
-"""Cut quadrilaterals out of an image and turn them into the input of a line model, with one resampling."""
+"""Cut quadrilaterals out of an image and turn them into the input of a line model."""
 
 from __future__ import annotations
+
+from typing import NamedTuple
 
 import numpy as np
 
 from paddlemap.core.builder.builder import Builder
-from paddlemap.core.builder.tensor_builder import Int
 from paddlemap.core.image_tasks.ocr import VERTICAL_ASPECT_RATIO, LineFormat
 from paddlemap.core.image_tasks.steps import Arithmetic, compute_output_size
 from paddlemap.core.onnx_ir.graph import Value
 from paddlemap.core.passes.image_processing.text.regions import measure_sides
 from paddlemap.core.tensors.dtypes import FLOAT32, INT64
+
+
+class Crops(NamedTuple):
+    """One row for each line."""
+
+    homographies: Value
+    heights: Value  # in the image
+    widths: Value  # at the model's height
+    padded_widths: Value
 
 
 def rotate_corners(g: Builder, boxes: Value, condition: Value, quarter_turns: int) -> Value:
@@ -29,15 +39,15 @@ def rotate_vertical_lines(g: Builder, boxes: Value) -> Value:
     return rotate_corners(g, boxes, heights >= widths * VERTICAL_ASPECT_RATIO, 1)
 
 
-def compute_widths(g: Builder, boxes: Value, line_format: LineFormat) -> list[Value]:
-    """Return the width of each crop at the model's height, before and after padding."""
+def locate_crops(g: Builder, boxes: Value, pixels: Value, line_format: LineFormat) -> Crops:
     (heights, widths), math = measure_crops(g, boxes), Arithmetic(g.Min, g.Max, g.Div)
     resized_widths = compute_output_size(line_format.resize, heights, widths, math)[1]
     results = resized_widths, line_format.compute_padded_width(resized_widths, math)
-    return [g.full_like(widths, result) if isinstance(result, int) else result for result in results]
+    vectors = (g.full_like(widths, result) if isinstance(result, int) else result for result in results)
+    return Crops(_compute_homographies(g, boxes, pixels), heights, *vectors)
 
 
-def compute_homographies(g: Builder, boxes: Value, pixels: Value) -> Value:
+def _compute_homographies(g: Builder, boxes: Value, pixels: Value) -> Value:
     """Return [n, 2, 2, 3]: each box's corners by row and column, in GridSample's homogeneous coordinates.
 
     With the area of the other three corners as each corner's weight, bilinear interpolation of these coordinates
@@ -51,25 +61,35 @@ def compute_homographies(g: Builder, boxes: Value, pixels: Value) -> Value:
     return g.Gather(g.concat([points * weights, weights], 2), np.array([[0, 1], [3, 2]]), axis=1)
 
 
-def emit_crops(
-    g: Builder, pixels: Value, homographies: Value, widths: Value, padded_width: Int, line_format: LineFormat
-) -> Value:
-    """Return the normalized [batch, 3, height, padded_width] crops of the RGB `pixels` [1, 3, height, width]."""
-    height, batch_size = line_format.height, g.size(widths, 0)
-    u = (g.arange(padded_width, FLOAT32) + 0.5) / g.cast(widths, FLOAT32)[:, None, None]
-    is_inside, u = g.cast(u < 1.0, FLOAT32)[:, None], g.Min(u, 1.0)
-    v = (np.arange(height) + 0.5) / height
-    column_weights, row_weights = g.stack([1.0 - u, u], 3), g.const(np.stack([1 - v, v], 1), FLOAT32)
+def sample_crops(g: Builder, pixels: Value, crops: Crops, line_format: LineFormat) -> Value:
+    """Return the normalized [batch, 3, height, width] crops of the RGB `pixels` [1, 3, height, width].
+
+    GridSample is slow, so a small line is sampled at its own height, and a MatMul interpolates the other rows.
+    """
+    batch_size, width = g.size(crops.widths, 0), line_format.static_width or crops.padded_widths[0]
+    row_count = g.Min(g.ReduceMax(crops.heights, keepdims=0), line_format.height)
+    u = (g.arange(width, FLOAT32) + 0.5) / g.cast(crops.widths, FLOAT32)[:, None, None]
+    is_padded = line_format.static_width or line_format.width_buckets
+    mask, u = (g.cast(u < 1.0, FLOAT32)[:, None], g.Min(u, 1.0)) if is_padded else (g.const(1.0), u)
+    v = (g.arange(row_count, FLOAT32) + 0.5) / g.cast(row_count, FLOAT32)
+    column_weights, row_weights = g.stack([1.0 - u, u], 3), g.stack([1.0 - v, v], 1)
 
     def interpolate_corners(coordinates: list[int]) -> Value:
-        edges = g.MatMul(column_weights, g.Gather(homographies, coordinates, axis=3))
+        edges = g.MatMul(column_weights, g.Gather(crops.homographies, coordinates, axis=3))
         return g.MatMul(row_weights, g.Reshape(edges, [0, 2, -1]))
 
-    grid = g.reshape(interpolate_corners([0, 1]) / interpolate_corners([2, 2]), [1, batch_size * height, -1, 2])
-    crops = g.GridSample(pixels, grid)
-    crops = g.transpose(g.reshape(crops, [3, batch_size, height, padded_width]), [1, 0, 2, 3])
+    grid = g.reshape(interpolate_corners([0, 1]) / interpolate_corners([2, 2]), [1, batch_size * row_count, -1, 2])
+    x = g.transpose(g.reshape(g.GridSample(pixels, grid), [3, batch_size, row_count, width]), [1, 0, 2, 3])
     if line_format.channel_order == "BGR":
-        crops = g.Gather(crops, [2, 1, 0], axis=1)
+        x = g.Gather(x, [2, 1, 0], axis=1)
     normalize = line_format.normalize
     mean, std = np.reshape(normalize.mean, (3, 1, 1)), np.reshape(normalize.std, (3, 1, 1))
-    return crops * (is_inside * g.const(normalize.scale / std, FLOAT32)) + is_inside * g.const(-mean / std, FLOAT32)
+    x = x * (mask * g.const(normalize.scale / std, FLOAT32)) + mask * g.const(-mean / std, FLOAT32)
+    return g.MatMul(_create_resize_matrix(g, row_count, line_format.height), x)
+
+
+def _create_resize_matrix(g: Builder, input_size: Value, output_size: int) -> Value:
+    """Return the [output_size, input_size] weights of a linear resize with half-pixel centers."""
+    size = g.cast(input_size, FLOAT32)
+    positions = size * g.const((np.arange(output_size)[:, None] + 0.5) / output_size, FLOAT32) - 0.5
+    return g.Relu(1.0 - g.Abs(g.Clip(positions, 0.0, size - 1.0) - g.arange(input_size, FLOAT32)))

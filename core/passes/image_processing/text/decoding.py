@@ -28,13 +28,25 @@ def find_characters(g: Builder, label_ids: Value) -> Value:
     return (label_ids > 0) & ~g.Equal(label_ids, previous_ids)
 
 
+def _fold_bias(g: Builder, logits: Value) -> Value:
+    """x @ w + b  =>  [x, 1] @ [w; b], which saves a pass over thousands of classes"""
+    addition = logits.get_producer("Add")
+    matmul = addition and addition.get_input(0).get_producer("MatMul")
+    if addition is None or matmul is None:
+        return logits
+    (x, weight), bias = matmul.operands, addition.get_input(1)
+    if not (weight.is_constant and bias.is_constant and weight.rank == 2 and bias.dims == weight.dims[1:]):
+        return logits
+    return g.MatMul(g.Pad(x, [0] * (2 * x.rank - 1) + [1], 1.0), g.concat([weight, bias[None]], 0))
+
+
 def decode_steps(g: Builder, output: Value) -> tuple[Value, Value]:
     """Return the best label id of each of [batch, steps, classes], and its probability unless it is the blank.
 
     A maximum is much faster than ArgMax and Softmax, so these see only the steps that it shows to be characters.
     """
     logits = get_logits(output, 2)
-    output = output if logits is None else logits
+    output = output if logits is None else _fold_bias(g, logits)
     rows = g.Flatten(output, axis=2)
     maxima = g.ReduceMax(rows, [1], keepdims=0)
     steps = find_indices(g, (maxima > rows[:, 0]) | g.Equal(g.arange(g.size(rows, 0)), 0))  # never empty

@@ -108,18 +108,16 @@ class _PageEmitter:
     def _run_line_model(self, role: str, lines: Value, decode: Callable[[Value, Value], list[Value]]) -> list[Value]:
         """Return the results of `decode(output, the largest input width)`, with one row for each of `lines`."""
         g, model, line_format = self.g, self.models[role], self.config.get_line_format(role)
-        homographies = crops.compute_homographies(g, lines, self.pixels)
-        widths, padded_widths = crops.compute_widths(g, lines, line_format)
-        max_width = g.ReduceMax(padded_widths, keepdims=0)
+        all_crops = crops.locate_crops(g, lines, self.pixels, line_format)
+        max_width = g.ReduceMax(all_crops.padded_widths, keepdims=0)
 
         def process_batch(indices: Value) -> list[Value]:
-            padded_width = line_format.static_width or padded_widths[indices[0]]
-            arguments = g.Gather(homographies, indices), g.Gather(widths, indices), padded_width, line_format
-            return decode(model.emit_call(crops.emit_crops(g, self.pixels, *arguments))[0], max_width)
+            batch = crops.Crops(*(g.Gather(field, indices) for field in all_crops))
+            return decode(model.emit_call(crops.sample_crops(g, self.pixels, batch, line_format))[0], max_width)
 
         # A single line stays in a CPU's cache. The classifier is so small that the overhead of a call matters more.
         if model.graph.inputs[0].dims[0] != 1 and (line_format.width_buckets or role == ocr.CLASSIFIER):
-            return self._map_batches(padded_widths, process_batch)
+            return self._map_batches(all_crops.padded_widths, process_batch)
         return g.Loop(lambda i: [None, *(x[0] for x in process_batch(i[None]))], [], count=g.size(lines, 0))
 
     def _map_batches(self, keys: Value, process_batch: Callable[[Value], list[Value]]) -> list[Value]:
