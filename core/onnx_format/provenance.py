@@ -29,6 +29,11 @@ class Provenance(NamedTuple):
         return cls(renamed, metadata.get(_INDEX_DTYPE, "int64"), STATIC_NMS_KEY in metadata)
 
 
+def record_target_name(metadata: Mapping[str, str], name: str) -> dict[str, str]:
+    """The options of an earlier export no longer reproduce the file, so only the target is recorded."""
+    return {**metadata, OPTIONS_KEY: json.dumps({"target": name})}
+
+
 def read_target_name(metadata: Mapping[str, str]) -> str:
     """Return the name of the target that an export records, or that of the default target."""
     try:

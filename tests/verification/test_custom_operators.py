@@ -38,6 +38,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("g++
 
 def test_verify_loads_the_library_and_rejects_a_wrong_mapper(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    Path("build").mkdir()
     Path("script.py").write_text(SCRIPT)
     subprocess.run([sys.executable, "script.py", EXAMPLE / "scaled_tanh.cc", PLUGIN], check=True)
     library = next(Path("build").rglob("kernels.so"))

@@ -7,6 +7,7 @@ from pathlib import Path
 from paddlemap.compiler.compilation import Compilation, LoweredModel, run_passes
 from paddlemap.compiler.plan import Plan
 from paddlemap.core.onnx_format.graph_protos import get_metadata
+from paddlemap.core.onnx_format.provenance import record_target_name
 from paddlemap.core.readers.onnx.model_file import OnnxFile
 from paddlemap.core.readers.onnx.reader import Edits, read_graph
 
@@ -23,7 +24,10 @@ class OnnxSource:
         graph = read_graph(self.file, opsets, plan.create_builder, edits)
         # Listed before the passes hoist values out of loops, where --outputs cannot address them.
         names = [value.name for node in graph.nodes for value in node.outputs if value.name]
-        return LoweredModel(plan, graph, get_metadata(self.file.model), names)
+        metadata = get_metadata(self.file.model)
+        if options.target and (plan.quantization or any(node.op == "QuantizeLinear" for node in graph.walk())):
+            metadata = record_target_name(metadata, plan.target.name)  # `verify` chooses its int8 kernels by it
+        return LoweredModel(plan, graph, metadata, names)
 
     def compile(self, plan: Plan, until: str | None = None) -> Compilation:
         return run_passes(self.lower(plan), until)

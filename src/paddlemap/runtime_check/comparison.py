@@ -94,7 +94,9 @@ class Reference:
         count = min(len(actual_rows), len(expected_rows))
         actual_columns, expected_columns = (np.sort(rows, axis=0)[-count:].T for rows in (actual_rows, expected_rows))
         column_errors = [self._compare_elements(*pair)[1] for pair in zip(actual_columns, expected_columns)]
-        fractional_errors = [error for error, column in zip(column_errors, expected_columns) if (column % 1).any()]
+        fractional_errors = [
+            error for error, column in zip(column_errors, expected_columns) if (column != np.trunc(column)).any()
+        ]
         unmatched_count = self._count_unmatched_rows(actual_rows, expected_rows)
         return np.array(
             [size_error, *elementwise_errors, unmatched_count, max(column_errors), min(fractional_errors, default=0)]
