@@ -118,8 +118,8 @@ def select_fixed_shape_runs(case: Any) -> tuple[dict[str, list[int]], list[Any]]
     return shapes[0], [run for run, run_shapes in zip(runs, shapes) if run_shapes == shapes[0]]
 
 
-def run_in_child_process(function: Callable[[], Result]) -> Result:
-    """Return the result of `function`, or `invalid` if it raises, crashes or exceeds TIMEOUT_SECONDS."""
+def run_in_child_process(function: Callable[[], Result], timeout_seconds: float = TIMEOUT_SECONDS) -> Result:
+    """Return the result of `function`, or `invalid` if it raises, crashes or exceeds `timeout_seconds`."""
     receiver, sender = multiprocessing.Pipe(duplex=False)
     with tempfile.TemporaryFile("w+", errors="replace") as log:
 
@@ -136,7 +136,7 @@ def run_in_child_process(function: Callable[[], Result]) -> Result:
         child.start()
         sender.close()
         try:
-            return receiver.recv() if receiver.poll(TIMEOUT_SECONDS) else Result(INVALID, "timeout")
+            return receiver.recv() if receiver.poll(timeout_seconds) else Result(INVALID, "timeout")
         except EOFError:
             log.seek(0)
             return Result(INVALID, f"crash: {' '.join(log.read().split())[-150:]}")

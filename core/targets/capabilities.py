@@ -75,6 +75,13 @@ def read_table(path: Path) -> dict[str, dict[str, str]]:
     return statuses
 
 
+def _remove_shape_features(signature: str) -> frozenset[str]:
+    """Remove the features that static input shapes change: dynamic dimensions, and whether int64 sizes are constant."""
+    features = frozenset(signature.split())
+    constant_sizes = {feature.replace(":int64", ":constant") for feature in features if feature.endswith(":int64")}
+    return frozenset(feature for feature in features - constant_sizes if not feature.endswith(":dynamic"))
+
+
 class CapabilityTable:
     """The table at a path, or the built-in one of that name. It is read on first use."""
 
@@ -95,16 +102,28 @@ class CapabilityTable:
                 (working if status == WORKS else failing).update(signature.split())
         return features_by_op
 
+    @cached_property
+    def _failures_by_form(self) -> dict[tuple[str, frozenset[str]], str]:
+        return {
+            (op, _remove_shape_features(signature)): status
+            for op, statuses in self._statuses.items()
+            for signature, status in statuses.items()
+            if status != WORKS
+        }
+
     def get_status(self, node: Node) -> str | None:
         """Return the measured status, or None if the node's operator or one of its features was not measured.
 
-        A signature that was not measured itself works if each of its features occurs in one that works.
+        A signature that was not measured itself fails if it does with other static or dynamic shapes. Otherwise it
+        works if each of its features occurs in one that works.
         """
         statuses, signature = self._statuses.get(node.op), get_signature(node)
         if statuses is None:
             return None
         if signature in statuses:
             return statuses[signature]
+        if failure := self._failures_by_form.get((node.op, _remove_shape_features(signature))):
+            return failure
         working, failing = self._features_by_op[node.op]
         unproven_features = {feature for feature in signature.split() if not feature.endswith(":dynamic")} - working
         if not working or unproven_features & failing:

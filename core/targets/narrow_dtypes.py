@@ -1,4 +1,4 @@
-"""Constraints of the runtimes that silently compute int64 as int32, and float64 as float32."""
+"""Constraints of the runtimes that silently compute int64 as int32, and float64 and some int32 as float32."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from paddlemap.core.passes.analysis.integer_ranges import (
     RangeAnalysis,
     get_data_operands,
 )
+from paddlemap.core.passes.analysis.size_values import find_size_values
 from paddlemap.core.targets.conditions import uses_dtype
 from paddlemap.core.targets.target import ANY, NOTE, REJECTED, TargetConstraint
 from paddlemap.core.tensors.dtypes import FLOAT64, INT64
@@ -21,6 +22,9 @@ _OPS_WITH_SIZE_INPUTS = (
     "ConstantOfShape CumSum Expand Pad Reshape Resize ReverseSequence RoiAlign SequenceAt Slice Split Tile TopK Trilu"
 ).split()
 _MIN_UNBOUNDED_END = 2**62  # from here on a constant means "no bound", also when clamped to int32
+_MAX_EXACT_INTEGER = 2**24  # in float32
+_MIN_HASH_FACTOR = 2**16
+_EXACT_INTEGER_OPS = DATA_MOVEMENT_OPS - {"Where"} | {"Add", "Cast", "Neg", "Shape", "Size", "Sub", "TopK"}
 
 
 def list_32_bit_constraints(runtime: str, graph: Graph) -> list[TargetConstraint]:
@@ -29,12 +33,7 @@ def list_32_bit_constraints(runtime: str, graph: Graph) -> list[TargetConstraint
 
 def list_float64_constraints(runtime: str, graph: Graph) -> list[TargetConstraint]:
     """Reject float64 tensors. Arithmetic on dynamic dimensions, which mappers do in float64, only gets a note."""
-    size_values: set[Value] = set()
-    for node in graph.walk():
-        if node.op in ("Shape", "Size") or (
-            node.operands and not node.subgraphs and all(x.is_constant or x in size_values for x in node.operands)
-        ):
-            size_values.update(node.outputs)
+    size_values = find_size_values(graph)
     reason = f"{runtime} computes float64 as float32"
     return [
         TargetConstraint(
@@ -57,6 +56,7 @@ def list_float64_constraints(runtime: str, graph: Graph) -> list[TargetConstrain
 
 def list_int64_constraints(runtime: str, graph: Graph) -> list[TargetConstraint]:
     ranges, wide_values = RangeAnalysis(graph), _find_wide_values(graph)
+    large_values = _find_large_values(graph, ranges)
     wide_outputs = wide_values.intersection(graph.outputs)
 
     def has_wide_constant(node: Node) -> bool:
@@ -78,6 +78,10 @@ def list_int64_constraints(runtime: str, graph: Graph) -> list[TargetConstraint]
             return False
         return all(x.dtype != INT64 or ranges[x].fits_int32 for x in get_data_operands(node))
 
+    def rounds_large_integer(node: Node) -> bool:
+        is_exact = node.op in _EXACT_INTEGER_OPS or node.subgraphs
+        return not is_exact and not large_values.isdisjoint((*get_data_operands(node), *node.outputs))
+
     def reads_input(node: Node) -> bool:
         return node.op != "Shape" and any(x.dtype == INT64 and x in graph.inputs for x in node.operands)
 
@@ -92,9 +96,40 @@ def list_int64_constraints(runtime: str, graph: Graph) -> list[TargetConstraint]
             "Declare that input as int32 in the model, or use another runtime.",
             needs_64_bits,
         ),
+        TargetConstraint(
+            REJECTED,
+            ANY,
+            f"it computes on integers beyond 2**24, which {runtime} rounds to float32",
+            applies=rounds_large_integer,
+        ),
         TargetConstraint(NOTE, _OVERFLOWING_OPS, f"the result may pass int32, and {reason}", suggestion, may_overflow),
         TargetConstraint(NOTE, ANY, f"it reads an int64 input, and {reason}", suggestion, reads_input),
     ]
+
+
+def _find_large_values(graph: Graph, ranges: RangeAnalysis) -> set[Value]:
+    """Return the integer tensors that the model's own constants take beyond 2**24.
+
+    A constant at the limit of its dtype stands for "no bound", and does not count.
+    """
+    large_values: set[Value] = set()
+    for node in graph.walk():
+        operands = [value for value in get_data_operands(node) if value.dtype.kind in "iu"]
+        magnitudes = [ranges[value].magnitude for value in operands if value.is_constant]
+        large_values.update(
+            x for x in operands if x.is_constant and _MAX_EXACT_INTEGER < ranges[x].magnitude < INT32_MAX
+        )
+        is_large_product = (
+            node.op == "Mul"
+            and any(magnitude >= _MIN_HASH_FACTOR for magnitude in magnitudes)
+            and ranges[node.output].magnitude > _MAX_EXACT_INTEGER
+            and node.output.elements is None
+            and not any(ranges[value].is_index or value.get_producer("Range") for value in operands)
+        )
+        if is_large_product or (node.op not in ("Shape", "Size") and not large_values.isdisjoint(operands)):
+            results = [value for value in node.outputs[: 1 if node.op == "TopK" else None] if value.dtype.kind in "iu"]
+            large_values.update(value for value in results if ranges[value].magnitude > _MAX_EXACT_INTEGER)
+    return large_values
 
 
 def _find_wide_values(graph: Graph) -> set[Value]:

@@ -10,11 +10,13 @@ from paddlemap.core.builder.builder import Builder
 from paddlemap.core.onnx_ir.graph import Graph, Node, Value
 from paddlemap.core.ops.inference import Type
 from paddlemap.core.passes.infrastructure.base import graph_pass
-from paddlemap.core.passes.infrastructure.rewriter import Rewriter, Rule
-from paddlemap.core.passes.legalization import kernel_faults
+from paddlemap.core.passes.infrastructure.rewriter import Rewriter, Rule, rewrite_rule
+from paddlemap.core.passes.legalization import exponentials, kernel_faults, matmuls, resizing
+from paddlemap.core.passes.legalization.borders import emit_concatenated_padding, replace_automatic_padding
 from paddlemap.core.passes.legalization.loops import carry_scan_outputs
 from paddlemap.core.passes.legalization.sequence_lengths import mask_padded_steps
 from paddlemap.core.passes.legalization.sequences import pack_sequences
+from paddlemap.core.passes.legalization.substitutions import decompose_unsupported_operators
 from paddlemap.core.targets import conditions
 from paddlemap.core.targets.capabilities import list_measured_constraints
 from paddlemap.core.targets.target import CUSTOM, NOTE, REJECTED, Target, TargetConstraint, register_target
@@ -91,6 +93,55 @@ def reshape_scalar_inputs(graph: Graph, g: Builder) -> bool:
     return has_changed
 
 
+@rewrite_rule("Resize")
+def decompose_irregular_resize(rewriter: Rewriter, node: Node) -> Value | None:
+    """Resize  =>  gathers, unless it resizes an image to given sizes or by integer scales"""
+    return None if resizing.is_plain_image_resize(node) else resizing.emit_separable_resize(rewriter.g, node)
+
+
+@rewrite_rule("Pad")
+def decompose_high_rank_pad(rewriter: Rewriter, node: Node) -> Value | None:
+    """Pad of more than five axes  =>  Slice and Concat"""
+    return emit_concatenated_padding(rewriter.g, node) if conditions.get_input_rank(node) > 5 else None
+
+
+@rewrite_rule("GRU")
+def add_initial_gru_state(rewriter: Rewriter, node: Node) -> list[Value] | None:
+    """GRU(x)  =>  GRU(x, a state of zeros), since OpenCV otherwise keeps the state's shape from the first run"""
+    g, x, recurrent_weight = rewriter.g, node.get_input(0), node.get_input(2)
+    if node.get_optional_input(5) is not None or node.attrs.get("layout"):
+        return None
+    state = g.full([g.size(recurrent_weight, 0), g.size(x, 1), g.size(recurrent_weight, 2)], 0, x.dtype)
+    return g.emit(node.op, [*map(node.get_optional_input, range(5)), state], node.attrs, len(node.outputs))
+
+
+@rewrite_rule("InstanceNormalization", "LayerNormalization")
+def center_normalized_input(rewriter: Rewriter, node: Node) -> Value | None:
+    """LayerNormalization(x)  =>  LayerNormalization(x - mean), since OpenCV's variance cancels for a large mean"""
+    g, x = rewriter.g, node.get_input(0)
+    if x.shape is None or len(node.outputs) > 1:
+        return None
+    first_axis = 2 if node.op == "InstanceNormalization" else x.normalize_axis(node.attrs.get("axis", -1))
+    return g.emit(node.op, [x - g.ReduceMean(x, list(range(first_axis, x.rank))), *node.inputs[1:]], node.attrs)[0]
+
+
+@rewrite_rule("Add")
+def expand_residual_operands(rewriter: Rewriter, node: Node) -> Value | None:
+    """Conv(x) + y  =>  Conv(x) + Expand(y), since OpenCV fuses the Add into the Conv even if it broadcasts"""
+    g, (a, b) = rewriter.g, node.operands
+    if a.shape is None or b.shape is None or a.is_constant or b.is_constant or not any(map(_follows_conv, (a, b))):
+        return None
+    if a.rank == b.rank and all((a_dim == 1) == (b_dim == 1) for a_dim, b_dim in zip(a.dims, b.dims)):
+        return None
+    return g.Add(*(x if x.shape == node.output.shape else g.Expand(x, g.Shape(y)) for x, y in ((a, b), (b, a))))
+
+
+def _follows_conv(x: Value) -> bool:
+    while node := x.get_producer("BatchNormalization", "Clip", "HardSwish", "LeakyRelu", "Relu"):
+        x = node.get_input(0)
+    return x.get_producer("Conv") is not None
+
+
 def _has_more_updates_than_elements(node: Node) -> bool:
     dims = zip(node.get_input(0).shape or (), node.get_input(1).shape or ())
     return any(isinstance(size, int) and isinstance(count, int) and count > size for size, count in dims)
@@ -105,18 +156,31 @@ register_target(
         "opencv",
         runtime="opencv",
         opsets=range(11, 22),
-        avoid=frozenset({"GRU.activations", "LSTM.activations"}),
+        avoid=frozenset({"GRU.activations", "LSTM.activations", "Trilu"}),
         pads_proposals=True,
         legalizations=[
             mask_padded_steps,
             pack_sequences,
             carry_scan_outputs,
+            decompose_unsupported_operators,
             (
-                kernel_faults.avoid_softplus_overflow,
+                replace_automatic_padding,
+                decompose_irregular_resize,
+                decompose_high_rank_pad,
+                add_initial_gru_state,
+                center_normalized_input,
+                expand_residual_operands,
+                exponentials.decompose_log_softmax,
+                exponentials.decompose_log_sum_exp,
+                matmuls.reshape_matmul_operands,
+            ),
+            (
+                exponentials.avoid_softplus_overflow,
                 kernel_faults.refine_small_tanh,
                 kernel_faults.normalize_negative_indices,
                 kernel_faults.extend_empty_reduction,
                 kernel_faults.compare_booleans_as_integers,
+                matmuls.expand_matmul_batches,
             ),
         ],
         final_passes=[copy_loop_operands, copy_branch_outputs, reshape_scalar_inputs],

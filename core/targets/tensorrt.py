@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from paddlemap.core.targets.capabilities import list_measured_constraints
 from paddlemap.core.targets.target import NOTE, TargetConstraint, register_target
-from paddlemap.core.targets.tensorrt_family import BASE_TARGET
+from paddlemap.core.targets.tensorrt_family import BASE_TARGET, is_volume_sampling_or_dft
 
-_OPS_THAT_RTX_LACKS = ("NonMaxSuppression", "NonZero", "RoiAlign")
+_OPS_THAT_RTX_LACKS = ("NonMaxSuppression", "NonZero", "RoiAlign", "DFT")
 
 register_target(
     BASE_TARGET._replace(
@@ -22,6 +22,13 @@ register_target(
                 "NonMaxSuppression NonZero",
                 "sizes that depend on the data were slow in TensorRT 10.0 to 10.6, and TensorRT-RTX lacks it",
                 "Use a later release, --static-nms, or for TensorRT-RTX --target tensorrt-rtx.",
+            ),
+            TargetConstraint(
+                NOTE,
+                "DFT GridSample",
+                "TensorRT has DFT, and GridSample of rank 5, from release 11.2 on",
+                "Use that release or a later one.",
+                is_volume_sampling_or_dft,
             ),
             TargetConstraint(
                 NOTE,

@@ -5,15 +5,14 @@ Sources: builds with TensorRT-RTX, and docs/operators.md of github.com/onnx/onnx
 
 from __future__ import annotations
 
-from functools import partial
-
-import numpy as np
-
 from paddlemap.core.builder.builder import Builder
 from paddlemap.core.onnx_ir.graph import Graph, Node, Value
 from paddlemap.core.passes.infrastructure.base import graph_pass
 from paddlemap.core.passes.infrastructure.rewriter import Rewriter, rewrite_rule
 from paddlemap.core.passes.legalization.default_attributes import write_default_attributes
+from paddlemap.core.passes.legalization.kernel_faults import emit_undilated_convolution
+from paddlemap.core.passes.legalization.matmuls import reshape_matmul_operands
+from paddlemap.core.passes.legalization.resizing import get_constant_scales
 from paddlemap.core.passes.legalization.substitutions import sort_top_k
 from paddlemap.core.passes.legalization.unrolling import has_varying_carried_shapes, unroll_shape_changing_loop
 from paddlemap.core.targets import conditions
@@ -27,11 +26,11 @@ from paddlemap.core.targets.target import (
     Target,
     TargetConstraint,
 )
-from paddlemap.core.tensors import dtypes
+from paddlemap.core.tensors import dimensions, dtypes
 
 _K_LIMIT = 3840
 _UNSUPPORTED = (
-    "AffineGrid Bernoulli CenterCropPad Col2Im Compress DFT Det MaxRoiPool MaxUnpool MelWeightMatrix Multinomial "
+    "AffineGrid Bernoulli CenterCropPad Col2Im Compress Det MaxRoiPool MaxUnpool MelWeightMatrix Multinomial "
     f"NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss Unique {conditions.BITWISE_OPS} {conditions.SEQUENCE_OPS} "
     f"{conditions.INTEGER_MATMUL_OPS} {conditions.OPTIONAL_OPS} {conditions.TEXT_OPS}"
 )
@@ -57,6 +56,14 @@ def _has_zero_point(node: Node) -> bool:
 
 def _is_dilated(node: Node) -> bool:
     return any(step != 1 for step in node.attrs.get("dilations", ()))
+
+
+def _has_one_element_per_channel(node: Node) -> bool:
+    return set((node.get_input(0).shape or ())[2:]) == {1}
+
+
+def is_volume_sampling_or_dft(node: Node) -> bool:
+    return node.op == "DFT" or get_input_rank(node) > 4
 
 
 def _reject_if(ops: str, reason: str, applies: conditions.Condition) -> TargetConstraint:
@@ -91,14 +98,7 @@ def compute_vector_as_matrix(rewriter: Rewriter, node: Node) -> Value | None:
 def dilate_transposed_kernel(rewriter: Rewriter, node: Node) -> Value | None:
     """A strided and dilated ConvTranspose  =>  one whose kernel has zeros between its elements"""
     is_strided = any(stride != 1 for stride in node.attrs.get("strides", ()))
-    if not (is_strided and _is_dilated(node)) or (weight := node.get_input(1).const) is None:
-        return None
-    dilations = node.attrs["dilations"]
-    kernel_shape = [(size - 1) * step + 1 for size, step in zip(weight.shape[2:], dilations)]
-    dilated_weight = np.zeros((*weight.shape[:2], *kernel_shape), weight.dtype)
-    dilated_weight[:, :, *(slice(None, None, step) for step in dilations)] = weight
-    attrs = node.attrs | {"dilations": None, "kernel_shape": kernel_shape}
-    return rewriter.g.emit(node.op, [node.get_input(0), dilated_weight, *node.inputs[2:]], attrs)[0]
+    return emit_undilated_convolution(rewriter.g, node) if is_strided else None
 
 
 @graph_pass
@@ -109,10 +109,49 @@ def remove_default_reduction(graph: Graph, g: Builder) -> None:
             del node.attrs["reduction"]
 
 
+def _list_graph_constraints(graph: Graph) -> list[TargetConstraint]:
+    divisor, has_dynamic_inputs = _find_image_size_divisor(graph), any(map(_has_dynamic_image_size, graph.inputs))
+    profile_constraint = TargetConstraint(
+        NOTE,
+        "Conv",
+        f"its input is downsampled by {divisor} and merged with an upsampled tensor, so their sizes must agree",
+        f"Use multiples of {divisor} for the height and width in the profile's min, opt and max shapes.",
+        lambda node: node.get_input(0) in graph.inputs,
+    )
+    float64_constraints = list_float64_constraints("TensorRT", graph)
+    return [*float64_constraints, profile_constraint] if has_dynamic_inputs and divisor > 1 else float64_constraints
+
+
+def _has_dynamic_image_size(x: Value) -> bool:
+    return len(x.shape or ()) == 4 and dimensions.get_static_shape(x.dims[2:]) is None
+
+
+def _find_image_size_divisor(graph: Graph) -> int:
+    """Return the largest stride, relative to the input, of a feature map that is upsampled by a constant scale."""
+    strides: dict[Value, float] = dict.fromkeys(graph.inputs, 1)
+    divisor = 1.0
+    for node in graph.nodes:
+        stride = max((strides[x] for x in node.operands if x in strides), default=None)
+        if stride is None or node.op == "Shape":
+            continue
+        if node.op in ("AveragePool", "Conv", "MaxPool"):
+            stride *= max(node.attrs.get("strides", [1]))
+        elif node.op == "ConvTranspose":
+            stride /= max(node.attrs.get("strides", [1]))
+        elif node.op == "Resize" and (scales := get_constant_scales(node)):
+            divisor, stride = max(divisor, stride), stride / max(scales)
+        strides.update(dict.fromkeys(node.outputs, stride))
+    return int(divisor)
+
+
 BASE_TARGET = Target(
     "",
     opsets=range(9, 21),
-    legalizations=[unroll_shape_changing_loop, sort_top_k, (compute_vector_as_matrix, dilate_transposed_kernel)],
+    legalizations=[
+        unroll_shape_changing_loop,
+        sort_top_k,
+        (compute_vector_as_matrix, reshape_matmul_operands, dilate_transposed_kernel),
+    ],
     final_passes=[write_default_attributes, remove_default_reduction],
     dynamic_shapes=TargetConstraint(
         NOTE, "", "its shape is dynamic", "Build with a min/opt/max profile, or export with {flags}."
@@ -134,7 +173,7 @@ BASE_TARGET = Target(
         _reject_if("AveragePool LpPool MaxPool", "has no dilated pooling", _is_dilated),
         _reject_if("MaxPool LayerNormalization", "gives only the first output", lambda node: len(node.outputs) > 1),
         _reject_if("Resize", "has no antialiasing, cropping or aspect ratio policy", _is_unusual_resize),
-        _reject_if("GridSample", "samples only tensors of rank 4", lambda node: get_input_rank(node) > 4),
+        _reject_if("InstanceNormalization", "needs more than one element in a channel", _has_one_element_per_channel),
         _reject_if(
             "ScatterElements ScatterND",
             "takes no reduction",
@@ -152,5 +191,5 @@ BASE_TARGET = Target(
         ),
         TargetConstraint(NOTE, CUSTOM, "it is not a standard operator", "Register a TensorRT plugin of this name."),
     ],
-    graph_constraints=partial(list_float64_constraints, "TensorRT"),
+    graph_constraints=_list_graph_constraints,
 )

@@ -6,18 +6,12 @@ import math
 
 import numpy as np
 
+from paddlemap.core.builder.builder import Builder
 from paddlemap.core.onnx_ir.graph import Node, Value
 from paddlemap.core.passes.infrastructure.rewriter import Rewriter, rewrite_rule
 from paddlemap.core.tensors import dimensions, dtypes
 
 _TANH_SERIES_LIMIT = 0.03  # below it, x - x**3 / 3 is within a float32 ULP of tanh(x)
-
-
-@rewrite_rule("Softplus")
-def avoid_softplus_overflow(rewriter: Rewriter, node: Node) -> Value:
-    """Softplus(x)  =>  Relu(x) + Softplus(-Abs(x)), for a kernel that computes Log(1 + Exp(x))"""
-    g, x = rewriter.g, node.get_input(0)
-    return g.Relu(x) + g.Softplus(-g.Abs(x))
 
 
 @rewrite_rule("Tanh")
@@ -128,3 +122,15 @@ def extend_empty_reduction(rewriter: Rewriter, node: Node) -> Value | None:
             shape = [1 if other == axis else size for other, size in enumerate(g.sizes(x))]
             x = g.concat([x, g.full(shape, identity, x.dtype)], axis)
     return None if x is node.get_input(0) else g.emit(node.op, [x, axes], node.attrs)[0]
+
+
+def emit_undilated_convolution(g: Builder, node: Node) -> Value | None:
+    """Insert zeros into the constant weight of a dilated Conv or ConvTranspose. Return None for any other."""
+    dilations = node.attrs.get("dilations", ())
+    if set(dilations) <= {1} or (weight := node.get_input(1).const) is None:
+        return None
+    kernel_shape = [(size - 1) * step + 1 for size, step in zip(weight.shape[2:], dilations)]
+    dilated_weight = np.zeros((*weight.shape[:2], *kernel_shape), weight.dtype)
+    dilated_weight[:, :, *(slice(None, None, step) for step in dilations)] = weight
+    attrs = node.attrs | {"dilations": None, "kernel_shape": kernel_shape}
+    return g.emit(node.op, [node.get_input(0), dilated_weight, *node.inputs[2:]], attrs)[0]

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from paddlemap.core.onnx_ir.graph import Graph
-from paddlemap.core.passes.legalization import kernel_faults
+from paddlemap.core.passes.legalization import exponentials, kernel_faults
+from paddlemap.core.passes.legalization.borders import replace_automatic_padding
 from paddlemap.core.passes.legalization.substitutions import decompose_unsupported_operators
 from paddlemap.core.targets.capabilities import list_measured_constraints
 from paddlemap.core.targets.conditions import FIX_SHAPES
+from paddlemap.core.targets.ncnn import layers
 from paddlemap.core.targets.ncnn.per_sample import MAX_RANK, PER_SAMPLE, find_unmarked_inputs, move_batch_axis_first
 from paddlemap.core.targets.target import ANY, CUSTOM, REJECTED, Target, TargetConstraint, register_target
 
@@ -26,7 +28,14 @@ register_target(
         ),
         legalizations=[
             decompose_unsupported_operators,
-            (kernel_faults.avoid_softplus_overflow, kernel_faults.refine_small_tanh),
+            (
+                exponentials.avoid_softplus_overflow,
+                exponentials.decompose_log_softmax,
+                kernel_faults.refine_small_tanh,
+                replace_automatic_padding,
+                layers.avoid_power_of_zero,
+                layers.add_layer_norm_bias,
+            ),
         ],
         final_passes=[move_batch_axis_first],
         dynamic_shapes=TargetConstraint(REJECTED, "", "pnnx needs static shapes", FIX_SHAPES),
@@ -38,6 +47,10 @@ register_target(
                 "this node, or one before it, has no such form",
                 applies=lambda node: node.doc != PER_SAMPLE,
             ),
+            TargetConstraint(
+                REJECTED, "Pad", "ncnn neither crops nor pads the batch", applies=layers.has_irregular_pads
+            ),
+            TargetConstraint(REJECTED, "Resize", "ncnn samples other coordinates", applies=layers.is_irregular_resize),
             *list_measured_constraints("ncnn", "ncnn", is_allowlist=True),
         ],
         graph_constraints=_list_input_constraints,

@@ -7,11 +7,14 @@ from functools import partial
 from paddlemap.core.ops.schemas import NEWEST_OPSET
 from paddlemap.core.passes.general import upsampling
 from paddlemap.core.passes.infrastructure.manager import TuningCandidates
+from paddlemap.core.passes.legalization.borders import pad_before_average_pool, replace_automatic_padding
 from paddlemap.core.passes.legalization.default_attributes import write_default_attributes
 from paddlemap.core.passes.legalization.kernel_faults import flatten_batched_weight, isolate_shape_preserving_transpose
+from paddlemap.core.passes.legalization.matmuls import reshape_matmul_operands
 from paddlemap.core.passes.legalization.quantized_weights import avoid_int8_matmul_saturation
 from paddlemap.core.passes.legalization.sequence_lengths import has_sequence_lengths, mask_padded_steps
 from paddlemap.core.passes.legalization.sequences import pack_sequences
+from paddlemap.core.passes.legalization.sorting import stabilize_top_k
 from paddlemap.core.targets.capabilities import list_measured_constraints
 from paddlemap.core.targets.conditions import (
     OPTIONAL_OPS,
@@ -20,8 +23,13 @@ from paddlemap.core.targets.conditions import (
     has_branches_of_different_rank,
 )
 from paddlemap.core.targets.narrow_dtypes import list_32_bit_constraints
+from paddlemap.core.targets.openvino.kernels import (
+    decompose_prelu_after_matmul,
+    raise_iou_threshold,
+    split_dynamic_tile,
+)
 from paddlemap.core.targets.openvino.loop_shapes import make_loop_carried_shapes_dynamic
-from paddlemap.core.targets.openvino.rounding import restore_integer_quotients
+from paddlemap.core.targets.openvino.rounding import refine_size_ratios, restore_integer_quotients
 from paddlemap.core.targets.openvino.shape_hints import make_expand_rank_static, make_roi_width_static
 from paddlemap.core.targets.target import (
     CUSTOM,
@@ -54,12 +62,22 @@ register_target(
             avoid_int8_matmul_saturation,
             mask_padded_steps,
             pack_sequences,
+            (
+                replace_automatic_padding,
+                pad_before_average_pool,
+                split_dynamic_tile,
+                reshape_matmul_operands,
+                stabilize_top_k,
+                raise_iou_threshold,
+                decompose_prelu_after_matmul,
+            ),
             flatten_batched_weight,
             isolate_shape_preserving_transpose,
             make_loop_carried_shapes_dynamic,
             make_expand_rank_static,
             make_roi_width_static,
             restore_integer_quotients,
+            refine_size_ratios,
         ],
         final_passes=[write_default_attributes],
         constraints=[
