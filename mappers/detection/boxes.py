@@ -14,14 +14,6 @@ def compute_areas(g: Builder, boxes: Value, offset: int) -> Value:
     return sides[..., 0] * sides[..., 1]
 
 
-def compute_intersections(g: Builder, first: Value, second: Value, offset: int) -> list[Value]:
-    """Return the width and height of the intersection of each pair of boxes, negative for disjoint boxes."""
-    return [
-        g.Min(first[:, axis + 2, None], second[:, axis + 2]) - g.Max(first[:, axis, None], second[:, axis]) + offset
-        for axis in range(2)
-    ]
-
-
 def _compute_center_and_size(g: Builder, boxes: Value, offset: int) -> tuple[Value, Value]:
     min_corner, max_corner = split_corners(g, boxes)
     size = max_corner - min_corner + offset
@@ -115,9 +107,14 @@ class BoxClip(Mapper):
 
 @register("iou_similarity")
 class IouSimilarity(Mapper):
+    """Unlike the IoU of NMS, it keeps the signed area of an inverted box and adds 1e-10 to the union."""
+
     def opset8(self, g: Builder, x: Value, y: Value, *, box_normalized: bool) -> Value:
         offset = 1 - box_normalized
-        width, height = compute_intersections(g, x, y, offset)
+        width, height = (
+            g.Min(x[:, axis + 2, None], y[:, axis + 2]) - g.Max(x[:, axis, None], y[:, axis]) + offset
+            for axis in (0, 1)
+        )
         intersection = g.Relu(width) * g.Relu(height)
         first, second = (_compute_center_and_size(g, boxes, offset)[1] for boxes in (x, y))
         return intersection / (

@@ -6,8 +6,7 @@ from functools import partial
 
 from paddlemap import Builder, Unsupported, Value
 from paddlemap.core.tensors.dtypes import BOOL, FLOAT32, FLOAT64, INT64
-from paddlemap.mappers.detection import polygons
-from paddlemap.mappers.detection.boxes import compute_areas
+from paddlemap.mappers.detection import overlaps, polygons
 from paddlemap.mappers.detection.selection import split_corners
 from paddlemap.mappers.math.reduction import reduce_any, reduce_sum
 
@@ -97,15 +96,11 @@ def _gather_best_boxes(g: Builder, boxes: Value, best_index: Value) -> Value:
 
 
 def _compute_box_iou(g: Builder, boxes: Value, offset: int, best_index: Value, is_undecided: Value) -> Value:
-    best_boxes = _gather_best_boxes(g, boxes, best_index)
-    (min_corner, max_corner), (best_min, best_max) = split_corners(g, boxes[:, None]), split_corners(g, best_boxes)
-    sides = g.Min(max_corner, best_max) - g.Max(min_corner, best_min) + offset
-    intersection = sides[..., 0] * sides[..., 1]
-    iou = intersection / (
-        compute_areas(g, boxes, offset)[:, None] + compute_areas(g, best_boxes, offset) - intersection
+    features, best_features = (
+        overlaps.compute_box_features(g, x, offset) for x in (boxes[:, None], _gather_best_boxes(g, boxes, best_index))
     )
-    is_disjoint = reduce_any(g, (min_corner > best_max) | (max_corner < best_min), [-1])
-    return g.Where(is_disjoint, 0, g.Where(iou <= math.inf, iou, math.inf))
+    iou = g.squeeze(overlaps.compute_iou(g, features, best_features, offset), [2])
+    return g.Where(iou <= math.inf, iou, math.inf)
 
 
 def _compute_polygon_iou(

@@ -7,8 +7,7 @@ from paddlemap.core.paddle_ir.nms_results import find_padding_consumers
 from paddlemap.core.tensors.dtypes import FLOAT32, INT32, INT64
 from paddlemap.mappers.common.indices import align_to_axis
 from paddlemap.mappers.common.windows import emit_int_max
-from paddlemap.mappers.detection import static_nms
-from paddlemap.mappers.detection.boxes import compute_areas, compute_intersections
+from paddlemap.mappers.detection import overlaps, static_nms
 from paddlemap.mappers.detection.greedy_nms import suppress_boxes
 from paddlemap.mappers.detection.selection import (
     compute_image_indices,
@@ -116,7 +115,7 @@ class MulticlassSuppression(Mapper):
             class_scores = g.Where(is_member, g.transpose(foreground_scores, [1, 0])[:, None], -math.inf)
         if g.nms_form != "dynamic" or ("NonMaxSuppression" in g.avoid and keep_top_k >= 0):
             has_shared_boxes = scores.rank == 3
-            detections = static_nms.select_greedily(
+            detections = static_nms.select_boxes_greedily(
                 g,
                 boxes[:, None] if has_shared_boxes else g.transpose(boxes, [1, 0, 2])[None],
                 foreground_scores if has_shared_boxes else g.transpose(class_scores, [1, 0, 2]),
@@ -167,15 +166,8 @@ def _replace_empty_output(g: Builder, rows: Value, counts: Value | None) -> Valu
 
 def _compute_decay(g: Builder, boxes: Value, offset: int, sigma: float | None) -> Value:
     """Return the decay factor of each score. `boxes` are sorted by descending score."""
-    (low, high), rank = split_corners(g, boxes), g.arange(g.size(boxes, 0), FLOAT32)
-    is_relevant = rank[:, None] < rank
-    for axis in range(2):
-        is_before = high[:, axis] < low[:, axis, None]
-        is_relevant = is_relevant & ~(is_before | g.transpose(is_before, [1, 0]))
-    width, height = compute_intersections(g, boxes, boxes, offset)
-    intersection, area = width * height, compute_areas(g, boxes, offset)
-    iou = intersection / (area[:, None] + area - intersection)
-    iou = g.Where(is_relevant & (iou <= math.inf), iou, 0)
+    features, rank = overlaps.compute_box_features(g, boxes, offset), g.arange(g.size(boxes, 0), FLOAT32)
+    iou = g.Where(rank[:, None] < rank, overlaps.compute_iou_matrix(g, features, features, offset), 0)
     max_iou = g.ReduceMax(iou, [0], keepdims=False)[:, None]
     if sigma is not None:
         return g.Exp(g.ReduceMin((max_iou * max_iou - iou * iou) * sigma, [0], keepdims=False))
@@ -190,7 +182,7 @@ class MatrixSuppression(Mapper):
     A Loop iterates over the classes that have candidates, since a batched IoU matrix would be padded to the largest.
     """
 
-    limits = "axis-aligned boxes"
+    limits = "axis-aligned boxes; equal scores rank by index, where Paddle's order is unspecified"
 
     def opset11(
         self,
@@ -212,7 +204,7 @@ class MatrixSuppression(Mapper):
         batch, classes, size = g.sizes(scores)
         if g.nms_form == "static":
             _check_padding_is_unused(self)
-            detections = static_nms.select_by_decay(
+            detections = static_nms.select_boxes_by_decay(
                 g,
                 bboxes[:, None],
                 _mask_class(g, scores, background_label),

@@ -1,10 +1,10 @@
 """Multiclass and matrix NMS whose shapes do not depend on the data.
 
-Each image gets a fixed number of detections. Those that Paddle does not return have the score -inf.
+Each image gets a fixed number of detections. A detection that Paddle does not return has the score -inf.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 from paddlemap import Builder, Int, Unsupported, Value
@@ -12,10 +12,9 @@ from paddlemap.core.onnx_ir.graph import Node
 from paddlemap.core.ops.inference import Type
 from paddlemap.core.tensors.dimensions import create_unique_dim, is_possibly_empty
 from paddlemap.core.tensors.dtypes import FLOAT32, INT32, INT64
-from paddlemap.mappers.detection import polygons
-from paddlemap.mappers.detection.boxes import compute_areas
+from paddlemap.mappers.detection import overlaps, polygons
 from paddlemap.mappers.detection.greedy_nms import POLYGON_LENGTHS
-from paddlemap.mappers.detection.selection import select_top, split_corners
+from paddlemap.mappers.detection.selection import select_top
 from paddlemap.mappers.math.reduction import reduce_any
 
 _MAX_UNROLLED_STEPS = 1024
@@ -40,25 +39,28 @@ class _Candidates(NamedTuple):
 
 
 def mark_paddable_rows(g: Builder, boxes: Value, scores: Value) -> list[Value]:
-    """Let the padding of the graph append boxes whose scores are -inf. It removes this node."""
+    """Emit a PadBoxes node, which the padding pass replaces with `boxes` and `scores` extended by -inf rows."""
     row_count = create_unique_dim()
     types = [Type(x.dtype, (row_count, *x.dims[1:])) for x in (boxes, scores)]
     return g.append_node(Node("PadBoxes", [boxes, scores], {}, g.layer), types)
 
 
 def _select_candidates(g: Builder, boxes: Value, scores: Value, score_threshold: float, nms_top_k: int) -> _Candidates:
-    """`boxes` is [image or 1, class or 1, box, coordinate] and `scores` is [image, class, box]."""
+    """Return the `nms_top_k` best boxes of each group.
+
+    `boxes` is [image or 1, class or 1, box, coordinate] and `scores` is [image, class, box].
+    """
     if is_possibly_empty(scores.dims[2:]):  # ArgMax and TopK need an element
         scores = g.concat([scores, g.full([*g.sizes(scores)[:2], 1], -math.inf, scores.dtype)], 2)
         boxes = g.concat([boxes, g.full([*g.sizes(boxes)[:2], 1, g.size(boxes, 3)], 0, boxes.dtype)], 2)
-    size = g.size(scores, 2)
-    if nms_top_k < 0 or (isinstance(size, int) and size <= nms_top_k):
-        indices = g.expand(g.arange(size), g.sizes(scores))
+    box_count = g.size(scores, 2)
+    if nms_top_k < 0 or (isinstance(box_count, int) and box_count <= nms_top_k):
+        indices = g.expand(g.arange(box_count), g.sizes(scores))
     else:
         scores, indices = select_top(g, scores, max(nms_top_k, 1))
     scores = g.Where(scores > (score_threshold if nms_top_k else math.inf), scores, -math.inf)
     image_count, class_count = g.sizes(boxes)[:2]
-    offsets = (g.arange(image_count)[:, None] * class_count + g.arange(class_count))[..., None] * size
+    offsets = (g.arange(image_count)[:, None] * class_count + g.arange(class_count))[..., None] * box_count
     return _Candidates(
         g.Flatten(scores, axis=2),
         g.Gather(g.Flatten(boxes, axis=3), g.Flatten(indices + offsets, axis=2)),
@@ -69,38 +71,18 @@ def _select_candidates(g: Builder, boxes: Value, scores: Value, score_threshold:
 def _get_row_count(candidates: _Candidates, class_count: Int, keep_top_k: int) -> int:
     if keep_top_k >= 0:
         return keep_top_k
-    if not (isinstance(size := candidates.scores.dims[1], int) and isinstance(class_count, int)):
+    if not (isinstance(box_count := candidates.scores.dims[1], int) and isinstance(class_count, int)):
         raise Unsupported("--static-nms with keep_top_k=-1 needs static shapes; fix them with --input-shape")
-    return class_count * size
+    return class_count * box_count
 
 
 def _create_detections(
     g: Builder, candidates: _Candidates, scores: Value, flat_indices: Value, class_count: Int
 ) -> Detections:
-    """`flat_indices` index the candidates of all groups."""
+    """Return the detections at `flat_indices`, which index the candidates of all groups."""
     groups = flat_indices / g.size(candidates.scores, 1)
     labels = groups - g.arange(g.size(scores, 0))[:, None] * class_count
     return Detections(scores, labels, g.Gather(g.flatten(candidates.box_indices), flat_indices))
-
-
-def _describe_boxes(g: Builder, boxes: Value, offset: int) -> list[Value]:
-    """Return [..., feature, box] tensors: (-x1, -y1, x2, y2), the areas, and (-x2, -y2, x1, y1).
-
-    With these signs, one Min gives an intersection, and one subtraction tells whether two boxes are disjoint.
-    """
-    low, high = (g.swap_axes(corner, -1, -2) for corner in split_corners(g, boxes))
-    areas = compute_areas(g, boxes, offset)[..., None, :]
-    return [g.concat([-low, high], -2), areas, g.concat([-high, low], -2)]
-
-
-def _compute_iou(g: Builder, boxes: Sequence[Value], others: Sequence[Value], offset: int) -> Value:
-    """Return Paddle's IoU, with the feature axis kept. It is NaN for two touching boxes without area."""
-    (edges, areas, _), (other_edges, other_areas, other_opposite_edges) = boxes, others
-    negated_low, high = g.split(g.Min(edges, other_edges), [2, 2], -2)
-    width, height = g.split(high + negated_low + offset if offset else high + negated_low, [1, 1], -2)
-    intersection = width * height
-    is_disjoint = g.ReduceMin(edges - other_opposite_edges, [-2]) < 0
-    return g.Where(is_disjoint, 0, intersection / (areas + other_areas - intersection))
 
 
 def _create_iou_function(g: Builder, boxes: Value, offset: int) -> Callable[[Value, Value], Value]:
@@ -114,13 +96,13 @@ def _create_iou_function(g: Builder, boxes: Value, offset: int) -> Callable[[Val
             return g.reshape(iou, g.sizes(group_boxes)[:3])
 
         return compute_polygon_iou
-    features = _describe_boxes(g, boxes, offset)
+    features = overlaps.compute_box_features(g, boxes, offset)
     features_by_box = g.Flatten(g.swap_axes(g.concat(features, 1), 1, 2), axis=2)[..., None]
 
     def compute_box_iou(group: Value, flat_index: Value) -> Value:
         edges, areas = (g.Gather(feature, g.flatten(group)) for feature in features[:2])
         best_features = g.split(g.Gather(features_by_box, g.flatten(flat_index)), [4, 1, 4], 1)
-        return _compute_iou(g, [edges, areas, edges], best_features, offset)
+        return overlaps.compute_iou(g, [edges, areas, edges], best_features, offset)
 
     return compute_box_iou
 
@@ -136,7 +118,7 @@ def _replace_rows(g: Builder, state: Value, groups: Value, rows: Value) -> Value
     return g.reshape(g.Where(is_replaced, rows, g.reshape(state, [*shape, column_count])), g.sizes(state))
 
 
-def select_greedily(
+def select_boxes_greedily(
     g: Builder,
     boxes: Value,
     scores: Value,
@@ -155,27 +137,27 @@ def select_greedily(
     """
     image_count, class_count, _ = g.sizes(scores)
     candidates = _select_candidates(g, boxes, scores, score_threshold, nms_top_k)
-    row_count, size = _get_row_count(candidates, class_count, keep_top_k), g.size(candidates.scores, 1)
+    row_count, box_count = _get_row_count(candidates, class_count, keep_top_k), g.size(candidates.scores, 1)
     compute_iou = _create_iou_function(g, candidates.boxes, offset)
-    first_groups, candidate_indices = g.arange(image_count)[:, None] * class_count, g.arange(size)
+    first_groups, candidate_indices = g.arange(image_count)[:, None] * class_count, g.arange(box_count)
 
     def select_next_box(remaining_scores: Value, *adaptive_state: Value) -> list[Value]:
         class_scores = g.reshape(g.ReduceMax(remaining_scores, [1]), [image_count, class_count])
         group = g.ArgMax(class_scores, axis=1) + first_groups
         group_scores = g.Gather(remaining_scores, group)
         best_index = g.ArgMax(group_scores, axis=2, keepdims=False)
-        flat_index = group * size + best_index
+        flat_index = group * box_count + best_index
         iou = compute_iou(group, flat_index)
         if adaptive_state:  # a lowered threshold also applies to the overlaps with earlier boxes
-            max_iou, threshold = (g.Gather(part, group) for part in adaptive_state)
+            max_iou, threshold = (g.Gather(tensor, group) for tensor in adaptive_state)
             max_iou = g.Max(max_iou, g.Where(iou <= math.inf, iou, math.inf))
             threshold = g.Where(threshold > 0.5, threshold * eta, threshold)
             is_kept, updates = max_iou <= threshold, [max_iou, threshold]
         else:
             is_kept, updates = iou <= iou_threshold, []
         is_kept = is_kept & ~g.Equal(candidate_indices, best_index[..., None])
-        parts = zip([remaining_scores, *adaptive_state], [g.Where(is_kept, group_scores, -math.inf), *updates])
-        next_state = [_replace_rows(g, part, group, update) for part, update in parts]
+        tensors = zip([remaining_scores, *adaptive_state], [g.Where(is_kept, group_scores, -math.inf), *updates])
+        next_state = [_replace_rows(g, tensor, group, update) for tensor, update in tensors]
         return [*next_state, g.ReduceMax(class_scores, [1]), flat_index]
 
     state, step_count = [candidates.scores], max(row_count, 1)
@@ -183,8 +165,8 @@ def select_greedily(
         thresholds = g.full([g.size(candidates.scores, 0), 1], iou_threshold, scores.dtype)
         state += [g.full_like(candidates.scores, -math.inf), thresholds]
     if "Loop" not in g.avoid:
-        stacked = g.Loop(lambda _, *carried: [None, *select_next_box(*carried)], state, count=step_count)[-2:]
-        columns = [g.transpose(g.reshape(part, [step_count, image_count]), [1, 0]) for part in stacked]
+        scan_outputs = g.Loop(lambda _, *carried: [None, *select_next_box(*carried)], state, count=step_count)[-2:]
+        columns = [g.transpose(g.reshape(tensor, [step_count, image_count]), [1, 0]) for tensor in scan_outputs]
     elif step_count > _MAX_UNROLLED_STEPS:
         raise Unsupported(
             f"without a Loop, NMS takes at most {_MAX_UNROLLED_STEPS} detections for each image, and "
@@ -195,7 +177,7 @@ def select_greedily(
         for _ in range(step_count):
             *state, score, flat_index = select_next_box(*state)
             selections.append((score, flat_index))
-        columns = [g.concat(parts, 1) for parts in zip(*selections)]
+        columns = [g.concat(tensors, 1) for tensors in zip(*selections)]
     best_scores, flat_indices = (column[:, :row_count] for column in columns)
     return _create_detections(g, candidates, best_scores, flat_indices, class_count)
 
@@ -213,15 +195,8 @@ def sort_by_label(g: Builder, detections: Detections, box_count: Int | None) -> 
     return Detections(*(g.GatherElements(field, order, axis=1) for field in detections))
 
 
-def _compute_overlaps(g: Builder, boxes: Sequence[Value], others: Sequence[Value], offset: int) -> Value:
-    """Return [group, other, box] IoUs, with 0 for NaN, which matrix NMS ignores."""
-    other_columns = [g.swap_axes(feature, 1, 2)[..., None] for feature in others]
-    iou = g.squeeze(_compute_iou(g, [feature[:, None] for feature in boxes], other_columns, offset), [2])
-    return g.Where(iou <= math.inf, iou, 0)
-
-
 def _compare_ranks(g: Builder, scores: Value, block_scores: Value, block_indices: Value) -> Value:
-    """Return [group, block candidate, candidate]: whether the candidate ranks before the block's."""
+    """Return [group, block candidate, candidate]: whether the candidate ranks before the block candidate."""
     has_lower_index = g.arange(g.size(scores, 1)) < block_indices[..., None]
     scores, block_scores = scores[:, None], block_scores[..., None]
     return (scores > block_scores) | (g.Equal(scores, block_scores) & has_lower_index)
@@ -238,18 +213,18 @@ def _decay_scores(
 
 def _decay_all_candidates(g: Builder, candidates: _Candidates, offset: int, sigma: float | None) -> Value:
     """Compute each group's whole IoU matrix, for as many groups at a time as fit in `_MAX_MATRIX_ELEMENTS`."""
-    group_count, size = candidates.scores.known_size(0), candidates.scores.known_size(1)
-    if not (chunk_size := _MAX_MATRIX_ELEMENTS // size**2):
+    group_count, box_count = candidates.scores.known_size(0), candidates.scores.known_size(1)
+    if not (chunk_size := _MAX_MATRIX_ELEMENTS // box_count**2):
         raise Unsupported(
             f"without a Loop, matrix NMS takes at most {math.isqrt(_MAX_MATRIX_ELEMENTS)} candidates for each class, "
-            f"and nms_top_k leaves {size}; use --partition"
+            f"and nms_top_k leaves {box_count}; use --partition"
         )
     chunks = []
     for start in range(0, group_count, chunk_size):
-        scores, boxes = (part[start : start + chunk_size] for part in candidates[:2])
-        features = _describe_boxes(g, boxes, offset)
-        iou = _compute_overlaps(g, features, features, offset)
-        is_before = _compare_ranks(g, scores, scores, g.arange(size)[None])
+        scores, boxes = (tensor[start : start + chunk_size] for tensor in candidates[:2])
+        features = overlaps.compute_box_features(g, boxes, offset)
+        iou = overlaps.compute_iou_matrix(g, features, features, offset)
+        is_before = _compare_ranks(g, scores, scores, g.arange(box_count)[None])
         max_iou = g.ReduceMax(g.Where(is_before, iou, 0), [2], keepdims=False)
         chunks.append(_decay_scores(g, scores, iou, is_before, max_iou, sigma))
     return g.concat(chunks, 0)
@@ -258,41 +233,41 @@ def _decay_all_candidates(g: Builder, candidates: _Candidates, offset: int, sigm
 def _decay_best_candidates(
     g: Builder, candidates: _Candidates, offset: int, sigma: float | None, image_count: Int, row_count: int
 ) -> Value:
-    """Decay a block of one group's best candidates in each iteration, until no other can be among the detections."""
-    features, size = _describe_boxes(g, candidates.boxes, offset), g.size(candidates.scores, 1)
+    """Decay a block of one group's best candidates in each iteration, until no pending one can be a detection."""
+    features, box_count = overlaps.compute_box_features(g, candidates.boxes, offset), g.size(candidates.scores, 1)
 
     def decay_next_block(
-        _: Value, pending: Value, max_iou: Value, decayed: Value, best_scores: Value, group: Value
+        _: Value, pending_scores: Value, max_iou: Value, decayed_scores: Value, best_scores: Value, group: Value
     ) -> list[Value]:
-        scores, group_pending = g.Gather(candidates.scores, group), g.Gather(pending, group)
-        block_scores, block = select_top(g, group_pending, _BLOCK_SIZE)
+        scores, group_pending_scores = g.Gather(candidates.scores, group), g.Gather(pending_scores, group)
+        block_scores, block_indices = select_top(g, group_pending_scores, _BLOCK_SIZE)
         is_pending = block_scores > -math.inf  # the last block of a group also holds other candidates
         group_features = [g.Gather(feature, group) for feature in features]
-        block_features = [g.Gather(feature, g.flatten(block), axis=2) for feature in group_features]
-        iou = _compute_overlaps(g, group_features, block_features, offset)
-        is_before = _compare_ranks(g, scores, block_scores, block)
+        block_features = [g.Gather(feature, g.flatten(block_indices), axis=2) for feature in group_features]
+        iou = overlaps.compute_iou_matrix(g, group_features, block_features, offset)
+        is_before = _compare_ranks(g, scores, block_scores, block_indices)
 
         def update_block(state: Value, values: Value) -> list[Value]:
             row = g.Gather(state, group)
             row = g.ScatterElements(
-                row, block, g.Where(is_pending, values, g.GatherElements(row, block, axis=1)), axis=1
+                row, block_indices, g.Where(is_pending, values, g.GatherElements(row, block_indices, axis=1)), axis=1
             )
             return [_replace_rows(g, state, group[None], row[None]), row]
 
         max_iou, group_max_iou = update_block(max_iou, g.ReduceMax(g.Where(is_before, iou, 0), [2], keepdims=False))
-        block_decayed = _decay_scores(g, block_scores, iou, is_before, group_max_iou, sigma)
-        decayed = update_block(decayed, block_decayed)[0]
-        pending = update_block(pending, g.full_like(block_scores, -math.inf))[0]
-        class_count = g.size(pending, 0) // image_count
+        decayed_block_scores = _decay_scores(g, block_scores, iou, is_before, group_max_iou, sigma)
+        decayed_scores = update_block(decayed_scores, decayed_block_scores)[0]
+        pending_scores = update_block(pending_scores, g.full_like(block_scores, -math.inf))[0]
+        class_count = g.size(pending_scores, 0) // image_count
         is_current_image = g.Equal(g.arange(image_count)[:, None], group / class_count)
-        merged_scores = g.concat([best_scores, g.Where(is_current_image, block_decayed, -math.inf)], 1)
+        merged_scores = g.concat([best_scores, g.Where(is_current_image, decayed_block_scores, -math.inf)], 1)
         best_scores = g.TopK(merged_scores, row_count, axis=1)[0]
-        # Decay lowers a positive score, and raises a negative one at most to 0.
-        class_scores = g.reshape(g.ReduceMax(pending, [1]), [image_count, class_count])
+        # Decay lowers a positive score, and raises a negative score at most to 0.
+        class_scores = g.reshape(g.ReduceMax(pending_scores, [1]), [image_count, class_count])
         class_scores = g.flatten(g.Where(g.Max(class_scores, 0) >= best_scores[:, -1:], class_scores, -math.inf))
         is_unfinished = reduce_any(g, class_scores > -math.inf)
-        next_group = g.ArgMax(class_scores[None], axis=1, keepdims=False)  # TensorRT has no ArgMax of a vector
-        return [is_unfinished, pending, max_iou, decayed, best_scores, next_group]
+        next_group = g.ArgMax(class_scores, axis=0)
+        return [is_unfinished, pending_scores, max_iou, decayed_scores, best_scores, next_group]
 
     initial_state = [
         candidates.scores,
@@ -301,12 +276,12 @@ def _decay_best_candidates(
         g.full([image_count, row_count], -math.inf, candidates.scores.dtype),
         g.const([0], INT64),
     ]
-    max_iterations = g.size(candidates.scores, 0) * (size // _BLOCK_SIZE + 1) + 1
-    decayed: Value = g.Loop(decay_next_block, initial_state, condition=g.const(True), count=max_iterations)[2]
-    return decayed
+    max_iterations = g.size(candidates.scores, 0) * (box_count // _BLOCK_SIZE + 1) + 1
+    decayed_scores: Value = g.Loop(decay_next_block, initial_state, condition=g.const(True), count=max_iterations)[2]
+    return decayed_scores
 
 
-def select_by_decay(
+def select_boxes_by_decay(
     g: Builder,
     boxes: Value,
     scores: Value,
@@ -324,14 +299,18 @@ def select_by_decay(
     row_count, shape = _get_row_count(candidates, class_count, keep_top_k), candidates.scores.dims
     is_small = isinstance(shape[0], int) and isinstance(shape[1], int) and shape[0] * shape[1] ** 2 <= 2**16
     if is_small or "Loop" in g.avoid:
-        decayed = _decay_all_candidates(g, candidates, offset, sigma)
+        decayed_scores = _decay_all_candidates(g, candidates, offset, sigma)
     else:
-        decayed = _decay_best_candidates(g, candidates, offset, sigma, image_count, max(row_count, 1))
+        decayed_scores = _decay_best_candidates(g, candidates, offset, sigma, image_count, max(row_count, 1))
     image_size = class_count * g.size(candidates.scores, 1)
-    decayed = g.reshape(g.Where(decayed > post_threshold, decayed, -math.inf), [image_count, image_size])
+    decayed_scores = g.reshape(
+        g.Where(decayed_scores > post_threshold, decayed_scores, -math.inf), [image_count, image_size]
+    )
     if not (isinstance(image_size, int) and image_size >= row_count):
-        decayed = g.concat([decayed, g.full([image_count, row_count], -math.inf, decayed.dtype)], 1)
-    best_scores, indices = (part[:, :row_count] for part in g.TopK(decayed, max(row_count, 1), axis=1))
+        decayed_scores = g.concat(
+            [decayed_scores, g.full([image_count, row_count], -math.inf, decayed_scores.dtype)], 1
+        )
+    best_scores, indices = (tensor[:, :row_count] for tensor in g.TopK(decayed_scores, max(row_count, 1), axis=1))
     flat_indices = g.Where(best_scores > -math.inf, indices, 0) + g.arange(image_count)[:, None] * image_size
     return _create_detections(g, candidates, best_scores, flat_indices, class_count)
 

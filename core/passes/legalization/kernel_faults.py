@@ -20,8 +20,8 @@ def refine_small_tanh(rewriter: Rewriter, node: Node) -> Value | None:
     g, x, consumer = rewriter.g, node.get_input(0), rewriter.get_only_consumer(node.output)
     if consumer is not None and consumer.op != "Mul":  # a sum, as in GELU, keeps only the absolute error
         return None
-    small = g.Clip(x, -_TANH_SERIES_LIMIT, _TANH_SERIES_LIMIT)
-    return (g.Tanh(x) - g.Tanh(small)) + (small - small * small * small / 3)
+    clipped_x = g.Clip(x, -_TANH_SERIES_LIMIT, _TANH_SERIES_LIMIT)
+    return (g.Tanh(x) - g.Tanh(clipped_x)) + (clipped_x - clipped_x * clipped_x * clipped_x / 3)
 
 
 @rewrite_rule("Less")
@@ -68,26 +68,26 @@ def expand_where_operands(rewriter: Rewriter, node: Node) -> Value | None:
     g, (condition, a, b) = rewriter.g, node.operands
     if b.shape is None or b.shape == node.output.shape or set(b.shape) <= {1}:
         return None
-    for other in (condition, a):
-        b = g.Expand(b, g.Shape(other))
+    for operand in (condition, a):
+        b = g.Expand(b, g.Shape(operand))
     return g.Where(condition, a, b)
 
 
 @rewrite_rule("MatMul")
 def flatten_batched_weight(rewriter: Rewriter, node: Node) -> Value | None:
-    """MatMul(dynamic matrix, batch of weights)  =>  one MatMul with all their columns, since OpenVINO fails on it"""
+    """MatMul(dynamic matrix, batch of weights)  =>  MatMul(matrix, the columns of all weights), for OpenVINO"""
     g, (x, weight) = rewriter.g, node.operands
     is_dynamic_matrix = len(x.shape or ()) == 2 and dimensions.get_static_shape(x.shape) is None
     if not is_dynamic_matrix or weight.data is None or weight.rank < 3 or not weight.data.size:
         return None
     *batch_dims, row_count, column_count = weight.data.shape
-    product = g.MatMul(x, g.reshape(g.move_axis(weight, -2, 0), [row_count, -1]))
-    return g.move_axis(g.Reshape(product, [0, *batch_dims, column_count]), 0, -2)
+    flat_result = g.MatMul(x, g.reshape(g.move_axis(weight, -2, 0), [row_count, -1]))
+    return g.move_axis(g.Reshape(flat_result, [0, *batch_dims, column_count]), 0, -2)
 
 
 @rewrite_rule("Transpose")
 def isolate_shape_preserving_transpose(rewriter: Rewriter, node: Node) -> Value | None:
-    """A Transpose in attention that keeps its shape  =>  one of rank 5, since OpenVINO's fused attention skips it"""
+    """A shape-preserving Transpose  =>  a Transpose of rank 5, which OpenVINO's fused attention does not drop"""
     g, x = rewriter.g, node.get_input(0)
     shape = dimensions.get_static_shape(x.shape)
     consumer = rewriter.get_only_consumer(node.output)
@@ -119,13 +119,24 @@ def extend_empty_reduction(rewriter: Rewriter, node: Node) -> Value | None:
     identity = {"ReduceSum": 0, "ReduceProd": 1}.get(node.op, get_extreme_value(x.dtype, node.op == "ReduceMax"))
     for axis in range(x.rank) if axes is None else map(x.normalize_axis, axes.ints or ()):
         if dimensions.is_possibly_zero(x.dims[axis]):
-            shape = [1 if other == axis else size for other, size in enumerate(g.sizes(x))]
+            shape = [1 if index == axis else size for index, size in enumerate(g.sizes(x))]
             x = g.concat([x, g.full(shape, identity, x.dtype)], axis)
     return None if x is node.get_input(0) else g.emit(node.op, [x, axes], node.attrs)[0]
 
 
+@rewrite_rule("Greater", "Less")
+def compare_with_finite_extreme(rewriter: Rewriter, node: Node) -> Value | None:
+    """x > -inf  =>  x > the lowest float32, which a runtime's ReduceMax returns for -inf, and likewise x < inf"""
+    high, low = node.operands[:: 1 if node.op == "Greater" else -1]
+    max_float = float(np.finfo(np.float32).max)
+    if high.dtype != dtypes.FLOAT32 or (low.scalar != -math.inf and high.scalar != math.inf):
+        return None
+    g = rewriter.g
+    return high > g.full_like(low, -max_float) if low.scalar == -math.inf else g.full_like(high, max_float) > low
+
+
 def emit_undilated_convolution(g: Builder, node: Node) -> Value | None:
-    """Insert zeros into the constant weight of a dilated Conv or ConvTranspose. Return None for any other."""
+    """Insert zeros into the constant weight of a dilated Conv or ConvTranspose. Return None for any other node."""
     dilations = node.attrs.get("dilations", ())
     if set(dilations) <= {1} or (weight := node.get_input(1).const) is None:
         return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from paddlemap.core.builder.builder import Builder
 from paddlemap.core.onnx_ir.graph import Node, Value
 from paddlemap.core.passes.infrastructure.rewriter import Rewriter, rewrite_rule
 from paddlemap.core.passes.legalization.borders import emit_concatenated_padding
@@ -43,10 +44,20 @@ def replace_reversed_slice(rewriter: Rewriter, node: Node) -> Value | None:
 def decompose_irregular_pad(rewriter: Rewriter, node: Node) -> Value | None:
     """Pad  =>  Slice and Concat, unless it adds a border to an image or zeros to at most four axes"""
     x, pads = node.get_input(0), node.get_input(1).ints
-    if pads is None or x.shape is None:
+    if x.shape is None or node.get_optional_input(3) is not None:
         return None
+    if pads is None:
+        return _crop_before_padding(rewriter.g, node)
     is_image_border = x.rank == 4 and not any(pads[:2] + pads[4:6])
     is_zero_fill = (fill_value := node.get_optional_input(2)) is None or fill_value.scalar == 0
     is_zero_border = node.attrs.get("mode", "constant") == "constant" and is_zero_fill and x.rank <= 4
     is_regular = min(pads, default=0) >= 0 and (is_image_border or is_zero_border)
     return None if is_regular else emit_concatenated_padding(rewriter.g, node)
+
+
+def _crop_before_padding(g: Builder, node: Node) -> Value:
+    """Apply the negative elements of computed `pads` with a Slice."""
+    x, pads, *other_inputs = node.operands
+    before, after = pads[: x.rank], pads[x.rank :]
+    x = g.slice(x, range(x.rank), g.Max(-before, 0), g.Shape(x) + g.Min(after, 0))
+    return g.emit(node.op, [x, g.Max(pads, 0), *other_inputs], node.attrs)[0]

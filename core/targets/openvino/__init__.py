@@ -9,7 +9,11 @@ from paddlemap.core.passes.general import upsampling
 from paddlemap.core.passes.infrastructure.manager import TuningCandidates
 from paddlemap.core.passes.legalization.borders import pad_before_average_pool, replace_automatic_padding
 from paddlemap.core.passes.legalization.default_attributes import write_default_attributes
-from paddlemap.core.passes.legalization.kernel_faults import flatten_batched_weight, isolate_shape_preserving_transpose
+from paddlemap.core.passes.legalization.kernel_faults import (
+    compare_with_finite_extreme,
+    flatten_batched_weight,
+    isolate_shape_preserving_transpose,
+)
 from paddlemap.core.passes.legalization.matmuls import reshape_matmul_operands
 from paddlemap.core.passes.legalization.quantized_weights import avoid_int8_matmul_saturation
 from paddlemap.core.passes.legalization.sequence_lengths import has_sequence_lengths, mask_padded_steps
@@ -69,6 +73,7 @@ register_target(
                 reshape_matmul_operands,
                 stabilize_top_k,
                 raise_iou_threshold,
+                compare_with_finite_extreme,
                 decompose_prelu_after_matmul,
             ),
             flatten_batched_weight,
