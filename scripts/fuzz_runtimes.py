@@ -15,7 +15,7 @@ import os
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -26,9 +26,10 @@ from toolchains import INVALID, OK, REFUSED, TOOLCHAINS, WRONG, Result, run_in_c
 
 import paddlemap
 from paddlemap.core.tensors.dtypes import Array
-from paddlemap.runtimes.loading import load_model
+from paddlemap.runtimes.loading import Model, load_model
 
 SKIPPED = "skipped"
+STATIC_TARGETS = ("ncnn", "tensorrt-rtx")  # their programs have no dynamic dimension
 TOLERANCE = 1e-3  # relative to the largest expected magnitude, or to 1
 _INPUT_NOISE = 3e-6  # relative; a run whose result changes with it is ill-conditioned
 
@@ -57,7 +58,17 @@ def compute_reference_runs(model: bytes, inputs: Sequence[Array]) -> list[tuple[
     return runs
 
 
-def check_program(program: Program, target: str, disabled_passes: Sequence[str] = ()) -> Result:
+def optimize_model(source_path: Path, path: Path, target: str) -> object:
+    return paddlemap.optimize(source_path, path, target=target)
+
+
+def check_program(
+    program: Program,
+    target: str,
+    optimize: Callable[[Path, Path, str], object] = optimize_model,
+    load: Callable[[Path, dict[str, Array]], Model] | None = None,
+) -> Result:
+    """`optimize` writes the file for the target. `load` takes it and an example of its inputs, and returns a model."""
     model = serialize_program(program)
     if not (runs := compute_reference_runs(model, create_inputs(program))):
         return Result(SKIPPED)
@@ -65,7 +76,7 @@ def check_program(program: Program, target: str, disabled_passes: Sequence[str] 
         source_path, path = Path(directory, "source.onnx"), Path(directory, "model.onnx")
         source_path.write_bytes(model)
         try:
-            paddlemap.optimize(source_path, path, target=target, disable_pass=disabled_passes)
+            optimize(source_path, path, target)
         except paddlemap.PaddlemapError as error:
             return Result(REFUSED, " ".join(str(error).splitlines()[1:2]).strip())
         except Exception as error:
@@ -73,7 +84,7 @@ def check_program(program: Program, target: str, disabled_passes: Sequence[str] 
 
         def compare_runs() -> Result:
             os.chdir(directory)
-            run_model = load_model(path, target, thread_count=1)
+            run_model = load(path, {"x": runs[0][0]}) if load else load_model(path, target, thread_count=1)
             for x, expected in runs:
                 if difference := describe_difference(run_model({"x": x})[0], expected):
                     return Result(WRONG, f"input shape {x.shape}: {difference}")
@@ -118,7 +129,7 @@ def fuzz_target(target: str, seeds: range, step_names: Sequence[str] = ()) -> Co
         importlib.import_module(module)
     results = Counter[Result]()
     for seed in seeds:
-        program = create_program(seed, target not in ("ncnn", "tensorrt-rtx"), step_names)
+        program = create_program(seed, target not in STATIC_TARGETS, step_names)
         result = check_program(program, target)
         if result.verdict in (WRONG, INVALID):
             program, result = reduce_program(program, result, target)

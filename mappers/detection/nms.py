@@ -90,7 +90,8 @@ class MulticlassSuppression(Mapper):
             if nms_top_k >= 0 and not (isinstance(size, int) and size <= nms_top_k):
                 # Sorting is the slow step, so first drop the boxes that are below the threshold in every class.
                 is_candidate = g.ReduceMax(scores, [0, 1], keepdims=False) > score_threshold
-                candidates = find_true_indices(g, is_candidate)
+                # The first box always stays, since OpenCV and MNN fail on the empty tensors of an image without any.
+                candidates = find_true_indices(g, is_candidate | g.Equal(g.arange(size), 0))
                 boxes, scores = g.Gather(boxes, candidates, axis=1), g.Gather(scores, candidates, axis=2)
                 top_scores, top_indices = select_top(g, scores, nms_top_k, is_sorted=False)
                 scores = g.ScatterElements(g.full_like(scores, -math.inf), top_indices, top_scores, axis=2)

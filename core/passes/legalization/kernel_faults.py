@@ -135,6 +135,16 @@ def compare_with_finite_extreme(rewriter: Rewriter, node: Node) -> Value | None:
     return high > g.full_like(low, -max_float) if low.scalar == -math.inf else g.full_like(high, max_float) > low
 
 
+@rewrite_rule("BatchNormalization")
+def decompose_low_rank_batch_norm(rewriter: Rewriter, node: Node) -> Value | None:
+    """BatchNormalization(x of rank 2 or 3)  =>  x * scale + shift, since converters fuse it along the wrong axis"""
+    g, (x, scale, bias, mean, variance) = rewriter.g, node.operands
+    if len(x.shape or ()) not in (2, 3) or len(node.outputs) > 1 or scale.dtype != x.dtype:
+        return None
+    factor, shape = scale / g.Sqrt(variance + node.attrs.get("epsilon", 1e-5)), [-1, *[1] * (x.rank - 2)]
+    return x * g.reshape(factor, shape) + g.reshape(bias - mean * factor, shape)
+
+
 def emit_undilated_convolution(g: Builder, node: Node) -> Value | None:
     """Insert zeros into the constant weight of a dilated Conv or ConvTranspose. Return None for any other node."""
     dilations = node.attrs.get("dilations", ())

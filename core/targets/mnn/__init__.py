@@ -43,6 +43,7 @@ register_target(
                 exponentials.decompose_log_sum_exp,
                 matmuls.reshape_matmul_operands,
                 matmuls.transpose_gemm_input,
+                kernel_faults.decompose_low_rank_batch_norm,
                 stabilize_top_k,
             ),
             pack_sequences,

@@ -23,9 +23,7 @@ register_target(
         "ncnn",
         runtime="ncnn",
         opsets=range(13, 18),  # from 18 on, each reduction takes its axes as an input, which pnnx loses
-        avoid=frozenset(
-            "Celu Einsum LpNormalization Mean Pow ReduceL1 ReduceL2 ReduceSumSquare Selu Softsign Sum".split()
-        ),
+        avoid=frozenset("Celu Einsum LpNormalization Mean Pow ReduceL1 ReduceL2 ReduceSumSquare Selu Sum".split()),
         legalizations=[
             decompose_unsupported_operators,
             (
@@ -35,6 +33,8 @@ register_target(
                 replace_automatic_padding,
                 layers.avoid_power_of_zero,
                 layers.add_layer_norm_bias,
+                layers.decompose_softsign,
+                kernel_faults.decompose_low_rank_batch_norm,
             ),
         ],
         final_passes=[move_batch_axis_first],
@@ -51,6 +51,12 @@ register_target(
                 REJECTED, "Pad", "ncnn neither crops nor pads the batch", applies=layers.has_irregular_pads
             ),
             TargetConstraint(REJECTED, "Resize", "ncnn samples other coordinates", applies=layers.is_irregular_resize),
+            TargetConstraint(
+                REJECTED,
+                "AveragePool ConvTranspose",
+                "pnnx takes only symmetric pads",
+                applies=layers.has_asymmetric_pads,
+            ),
             *list_measured_constraints("ncnn", "ncnn", is_allowlist=True),
         ],
         graph_constraints=_list_input_constraints,

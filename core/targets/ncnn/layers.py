@@ -27,6 +27,18 @@ def add_layer_norm_bias(rewriter: Rewriter, node: Node) -> Value | None:
     return rewriter.g.emit(node.op, [*node.operands, rewriter.g.full_like(node.get_input(1), 0)], node.attrs)[0]
 
 
+@rewrite_rule("Softsign")
+def decompose_softsign(rewriter: Rewriter, node: Node) -> Value:
+    """Softsign(x)  =>  x * Reciprocal(Abs(x) + 1), since pnnx fuses the quotient into a layer that ncnn lacks"""
+    g, x = rewriter.g, node.get_input(0)
+    return x * g.Reciprocal(g.Abs(x) + 1)
+
+
+def has_asymmetric_pads(node: Node) -> bool:
+    pads = tuple(node.attrs.get("pads", ()))
+    return pads[: len(pads) // 2] != pads[len(pads) // 2 :]
+
+
 def has_irregular_pads(node: Node) -> bool:
     """Return True if a Pad crops, or extends the batch axis."""
     pads = node.get_input(1).ints or [0, 0]

@@ -308,16 +308,22 @@ class _Converter:
         batch, op = self._get_batch(node), "ReduceMax" if node.op == "GlobalMaxPool" else "ReduceMean"
         _require(batch.axis == 0 and batch.shape[0] == 1)
         x = self._reshape_samples(batch.samples, batch.shape[1:])
-        return self.g.emit(op, [x, self.g.vector(range(2, x.rank))], {"keepdims": 1}), 0
+        return [self._emit_reduction(op, x, range(2, x.rank))], 0
+
+    def _emit_reduction(self, op: str, x: Value, axes: Iterable[int]) -> Value:
+        """pnnx converts a ReduceMax or ReduceMin of one axis only."""
+        for axis_group in [list(axes)] if op == "ReduceMean" else [[axis] for axis in axes]:
+            (x,) = self.g.emit(op, [x, self.g.vector(axis_group)], {"keepdims": 1})
+        return x
 
     def _convert_reduction(self, node: Node) -> tuple[list[Value], int]:
         batch, rank = self._get_batch(node), node.get_input(0).rank
         reduced_axes = sorted(axis % rank for axis in _get_ints(node, 1))
         _require(reduced_axes)
         axes = self._select_axes(batch.shape, batch.axis, reduced_axes)
-        inputs = [self._view_axes(batch, axes), self.g.vector([1 + axes.index(axis) for axis in reduced_axes])]
+        x, new_axes = self._view_axes(batch, axes), [1 + axes.index(axis) for axis in reduced_axes]
         removed_count = 0 if node.attrs.get("keepdims", 1) else sum(axis < batch.axis for axis in reduced_axes)
-        (result,) = self.g.emit("ReduceMean" if node.op == "ReduceSum" else node.op, inputs, {"keepdims": 1})
+        result = self._emit_reduction("ReduceMean" if node.op == "ReduceSum" else node.op, x, new_axes)
         if node.op == "ReduceSum":  # pnnx loses axes that are an input
             result = result * math.prod(batch.shape[axis] for axis in reduced_axes)
         return [result], batch.axis - removed_count
