@@ -37,7 +37,8 @@ _INPUT_NOISE = 3e-6  # relative; a run whose result changes with it is ill-condi
 def describe_difference(actual: Array, expected: Array, tolerance: float = TOLERANCE) -> str:
     if actual.shape != expected.shape and not actual.size == expected.size == 1:
         return f"expected shape {expected.shape}, actual {actual.shape}"
-    error = np.abs(actual - expected).max()
+    with np.errstate(invalid="ignore"):  # an infinite result gives NaN, which is a difference
+        error = np.abs(actual - expected).max()
     return "" if error <= tolerance * max(np.abs(expected).max(), 1) else f"maximum error {error:.3g}"
 
 
