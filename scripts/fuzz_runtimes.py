@@ -16,6 +16,7 @@ import sys
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -59,8 +60,8 @@ def compute_reference_runs(model: bytes, inputs: Sequence[Array]) -> list[tuple[
     return runs
 
 
-def optimize_model(source_path: Path, path: Path, target: str) -> object:
-    return paddlemap.optimize(source_path, path, target=target)
+def optimize_model(source_path: Path, path: Path, target: str, disabled_passes: Sequence[str] = ()) -> object:
+    return paddlemap.optimize(source_path, path, target=target, disable_pass=disabled_passes, check=False)
 
 
 def check_program(
@@ -94,12 +95,12 @@ def check_program(
         return run_in_child_process(compare_runs, timeout_seconds=60)
 
 
-def reduce_program(program: Program, result: Result, target: str) -> tuple[Program, Result]:
+def reduce_program(program: Program, result: Result, check: Callable[[Program], Result]) -> tuple[Program, Result]:
     """Remove each step, and then the dynamic dimensions, as long as the program still fails."""
 
     def try_candidate(candidate: Program) -> None:
         nonlocal program, result
-        if (candidate_result := check_program(candidate, target)).verdict in (WRONG, INVALID):
+        if (candidate_result := check(candidate)).verdict in (WRONG, INVALID):
             program, result = candidate, candidate_result
 
     for step in reversed(program.steps):
@@ -124,16 +125,19 @@ def format_program(program: Program) -> str:
     return "\n".join(f"    {line}" for line in lines)
 
 
-def fuzz_target(target: str, seeds: range, step_names: Sequence[str] = ()) -> Counter[Result]:
+def fuzz_target(
+    target: str, seeds: range, step_names: Sequence[str], disabled_passes: Sequence[str]
+) -> Counter[Result]:
     """Print each failing program, and return how often each result occurred."""
     for module in TOOLCHAINS[target].modules:
         importlib.import_module(module)
     results = Counter[Result]()
+    check = partial(check_program, target=target, optimize=partial(optimize_model, disabled_passes=disabled_passes))
     for seed in seeds:
         program = create_program(seed, target not in STATIC_TARGETS, step_names)
-        result = check_program(program, target)
+        result = check(program)
         if result.verdict in (WRONG, INVALID):
-            program, result = reduce_program(program, result, target)
+            program, result = reduce_program(program, result, check)
             print(f"{result.verdict} {target} seed {seed}: {result.reason[-200:]}", flush=True)
             print(format_program(program), flush=True)
         results[result] += 1
@@ -142,15 +146,16 @@ def fuzz_target(target: str, seeds: range, step_names: Sequence[str] = ()) -> Co
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("targets", nargs="+", choices=TOOLCHAINS)
+    parser.add_argument("targets", nargs="+", choices=[name for name in TOOLCHAINS if name != "tensorrt-rtx"])
     parser.add_argument("--count", type=int, default=1000, help="the number of programs for each target")
     parser.add_argument("--seed", type=int, default=0, help="the seed of the first program")
     parser.add_argument("--step", action="append", default=[], choices=STEP_NAMES, help="use only these steps")
+    parser.add_argument("--disable-pass", action="append", default=[], help="tells whether a pass is still needed")
     parser.add_argument("--list-refusals", action="store_true", help="print how often each cause of a refusal occurs")
     args = parser.parse_args()
     failure_count = 0
     for target in args.targets:
-        results = fuzz_target(target, range(args.seed, args.seed + args.count), args.step)
+        results = fuzz_target(target, range(args.seed, args.seed + args.count), args.step, args.disable_pass)
         for result, count in results.most_common():
             if args.list_refusals and result.verdict == REFUSED:
                 print(f"{count:6} {result.reason}")

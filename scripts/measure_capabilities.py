@@ -40,7 +40,7 @@ from paddlemap.core.targets.capabilities import CapabilityTable, MeasuredConditi
 
 def write_without_table(source: PaddleSource | OnnxSource, path: Path, **keywords: Any) -> dict[str, Node]:
     """Compile without the constraints that read the table, and return the nodes by their names in the file."""
-    plan = create_plan((OptimizeOptions if isinstance(source, OnnxSource) else ExportOptions)(**keywords))
+    plan = create_plan((OptimizeOptions if isinstance(source, OnnxSource) else ExportOptions)(check=False, **keywords))
     constraints = [entry for entry in plan.target.constraints if not isinstance(entry.applies, MeasuredCondition)]
     compilation = source.compile(plan._replace(target=plan.target._replace(constraints=constraints)))
     write_compilation(compilation, path)

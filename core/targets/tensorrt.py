@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from paddlemap.core.targets.capabilities import list_measured_constraints
 from paddlemap.core.targets.target import NOTE, TargetConstraint, register_target
-from paddlemap.core.targets.tensorrt_family import BASE_TARGET, is_volume_sampling_or_dft
+from paddlemap.core.targets.tensorrt_family import BASE_TARGET, has_volume_input
 
 _OPS_THAT_RTX_LACKS = ("NonMaxSuppression", "NonZero", "RoiAlign", "DFT")
+_UPGRADE = "Use that release or a later one."
 
 register_target(
     BASE_TARGET._replace(
@@ -23,12 +24,9 @@ register_target(
                 "sizes that depend on the data were slow in TensorRT 10.0 to 10.6, and TensorRT-RTX lacks it",
                 "Use a later release, --static-nms, or for TensorRT-RTX --target tensorrt-rtx.",
             ),
+            TargetConstraint(NOTE, "DFT", "TensorRT has it from release 11.2 on", _UPGRADE),
             TargetConstraint(
-                NOTE,
-                "DFT GridSample",
-                "TensorRT has DFT, and GridSample of rank 5, from release 11.2 on",
-                "Use that release or a later one.",
-                is_volume_sampling_or_dft,
+                NOTE, "GridSample", "TensorRT takes rank 5 from release 11.2 on", _UPGRADE, has_volume_input
             ),
             TargetConstraint(
                 NOTE,

@@ -62,8 +62,8 @@ def _has_one_element_per_channel(node: Node) -> bool:
     return set((node.get_input(0).shape or ())[2:]) == {1}
 
 
-def is_volume_sampling_or_dft(node: Node) -> bool:
-    return node.op == "DFT" or get_input_rank(node) > 4
+def has_volume_input(node: Node) -> bool:
+    return get_input_rank(node) > 4
 
 
 def _reject_if(ops: str, reason: str, applies: conditions.Condition) -> TargetConstraint:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from paddlemap.core.passes.legalization.roi_align import decompose_roi_align
 from paddlemap.core.targets.capabilities import list_measured_constraints
 from paddlemap.core.targets.target import REJECTED, TargetConstraint, register_target
-from paddlemap.core.targets.tensorrt_family import BASE_TARGET, is_volume_sampling_or_dft
+from paddlemap.core.targets.tensorrt_family import BASE_TARGET, has_volume_input
 
 register_target(
     BASE_TARGET._replace(
@@ -13,13 +13,8 @@ register_target(
         runtime="tensorrt-rtx",
         legalizations=[decompose_roi_align, *BASE_TARGET.legalizations],
         constraints=[
-            TargetConstraint(REJECTED, "NonMaxSuppression NonZero", "TensorRT-RTX has no such operator"),
-            TargetConstraint(
-                REJECTED,
-                "DFT GridSample",
-                "TensorRT-RTX has no DFT, and samples only tensors of rank 4",
-                applies=is_volume_sampling_or_dft,
-            ),
+            TargetConstraint(REJECTED, "DFT NonMaxSuppression NonZero", "TensorRT-RTX has no such operator"),
+            TargetConstraint(REJECTED, "GridSample", "TensorRT-RTX samples only rank 4", applies=has_volume_input),
             *BASE_TARGET.constraints,
             *list_measured_constraints("tensorrt-rtx", "TensorRT-RTX"),
         ],

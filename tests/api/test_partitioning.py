@@ -102,6 +102,11 @@ def test_plugin_target_decides_the_placement(tmp_path):
     assert get_devices(summary) == ["host", "accelerator"]
 
 
+def test_data_dependent_shapes_move_to_the_host_although_the_target_accepts_them(tmp_path):
+    summary = partition_and_compare(tmp_path, NONZERO, "opencv")
+    assert get_devices(summary) == ["accelerator", "host"]
+
+
 def test_stale_partitions_are_removed_and_other_files_kept(tmp_path):
     partition_and_compare(tmp_path, TOP_INDICES, "horizon-j6b")
     manifest = json.loads((tmp_path / "m.partitions.json").read_text())

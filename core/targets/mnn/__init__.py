@@ -70,6 +70,13 @@ register_target(
         constraints=[
             TargetConstraint(
                 REJECTED,
+                "Conv",
+                "MNN computes no SAME padding over three dynamic axes",
+                "Make the dimensions static with --input-shape.",
+                lambda node: conditions.get_input_rank(node) > 4 and "SAME" in node.attrs.get("auto_pad", ""),
+            ),
+            TargetConstraint(
+                REJECTED,
                 "GridSample",
                 "MNN does not reflect coordinates",
                 applies=lambda node: node.attrs.get("padding_mode") == "reflection",

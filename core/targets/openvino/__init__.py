@@ -29,6 +29,7 @@ from paddlemap.core.targets.conditions import (
 from paddlemap.core.targets.narrow_dtypes import list_32_bit_constraints
 from paddlemap.core.targets.openvino.kernels import (
     decompose_prelu_after_matmul,
+    flatten_transpose_before_3d_conv,
     raise_iou_threshold,
     split_dynamic_tile,
 )
@@ -77,6 +78,7 @@ register_target(
                 decompose_prelu_after_matmul,
             ),
             flatten_batched_weight,
+            flatten_transpose_before_3d_conv,
             isolate_shape_preserving_transpose,
             make_loop_carried_shapes_dynamic,
             make_expand_rank_static,

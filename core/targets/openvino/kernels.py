@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from paddlemap.core.onnx_ir.graph import Node, Value
-from paddlemap.core.passes.infrastructure.rewriter import Rewriter, rewrite_rule
+from paddlemap.core.builder.builder import Builder
+from paddlemap.core.onnx_ir.graph import Graph, Node, Value
+from paddlemap.core.passes.infrastructure.base import graph_pass
+from paddlemap.core.passes.infrastructure.rewriter import Rewriter, Rule, rewrite_rule
+from paddlemap.core.targets.conditions import get_input_rank
 from paddlemap.core.tensors.dimensions import get_static_shape
 
 _FLOAT32 = np.finfo(np.float32)
@@ -41,3 +44,18 @@ def split_dynamic_tile(rewriter: Rewriter, node: Node) -> Value | None:
     for axis in axes:
         x = rewriter.g.Tile(x, [count if index == axis else 1 for index, count in enumerate(repeats)])
     return x
+
+
+@graph_pass
+def flatten_transpose_before_3d_conv(graph: Graph, g: Builder) -> bool:
+    """Transpose(NHWC to NCHW)  =>  one of rank 3, since OpenVINO drops it before a reshape and a Conv of rank 5"""
+
+    def flatten_transpose(rewriter: Rewriter, node: Node) -> Value | None:
+        if tuple(node.attrs.get("perm", ())) != (0, 3, 1, 2):
+            return None
+        batch_size, height, width, channel_count = g.sizes(x := node.get_input(0))
+        rows = g.transpose(g.reshape(x, [batch_size, height * width, channel_count]), [0, 2, 1])
+        return g.reshape(rows, [batch_size, channel_count, height, width])
+
+    has_3d_conv = any(node.op.startswith("Conv") and get_input_rank(node) == 5 for node in graph.walk())
+    return has_3d_conv and Rule(("Transpose",), flatten_transpose)(graph)

@@ -17,7 +17,14 @@ _REGIONS = {
 }
 _COUNTS = {"n": np.array(3), "t": np.array(True), "x": random_floats(2)}
 
+_TIED_VALUES = {"x": np.floor(random_floats(3, 40) * 3)}
+_IMAGE, _VOLUME = {"x": random_floats(2, 3, 5, 7)}, {"x": random_floats(2, 3, 4, 5, 6)}
+_GRU = 's, y = GRU <hidden_size = 3, direction = "bidirectional", linear_before_reset = 1> (x, w, r, b)'
+_GRU_WEIGHTS = {"w": random_floats(2, 9, 4), "r": random_floats(2, 9, 3), "b": random_floats(2, 18)}
+_SIZE = "s = Shape(dynamic_x) size = Cast <to = 1> (s) "
+
 # The pass: its target, the nodes, the inputs and the constants. `y` is the output.
+# A name may end with a variant after a colon. An input whose name starts with "dynamic" has dynamic dimensions.
 RUNTIME_CASES = {
     "avoid_softplus_overflow": ("opencv", "y = Softplus(x)", {"x": FINITE_FLOATS}, {}),
     "refine_small_tanh": ("mnn", "y = Tanh(x)", {"x": random_floats(8) * np.float32(1e-7)}, {}),
@@ -136,4 +143,160 @@ RUNTIME_CASES = {
         {"x": random_floats(3, 2), "u": random_floats(1, 2)},
         {"i": np.array([[1]])},
     ),
+    "stabilize_top_k:full": ("openvino", "v, y = TopK(x, k)", _TIED_VALUES, {"k": np.array([40])}),
+    "stabilize_top_k:partial": (
+        "mnn",
+        "f = Floor(x) v, y = TopK <largest = 0> (f, k)",
+        _TIED_VALUES,
+        {"k": np.array([9])},
+    ),
+    "raise_iou_threshold": (
+        "openvino",
+        "y = NonMaxSuppression(boxes, scores, count, half)",
+        {"boxes": np.float32([[[0, 0, 2, 2], [0, 0, 2, 1]]]), "scores": np.float32([[[0.9, 0.8]]])},
+        {"count": np.array([2]), "half": np.float32([0.5])},
+    ),
+    "compare_with_finite_extreme": (
+        "openvino",
+        "m = ReduceMax <axes = [1]> (x) y = Greater(m, lowest)",
+        {"x": np.float32([[-np.inf] * 3, [-np.inf, -5, -np.inf]])},
+        {"lowest": np.float32(-np.inf)},
+    ),
+    "refine_size_ratios": (
+        "openvino",
+        _SIZE + "rows, columns = Split(size) step = Div(rows, columns) m = Mul(i, step) y = Floor(m)",
+        {"dynamic_x": random_floats(61, 122), "i": np.arange(122, dtype=np.float32)},
+        {},
+    ),
+    "decompose_prelu_after_matmul": (
+        "openvino",
+        "m = MatMul(x, w) y = PRelu(m, slope)",
+        _IMAGE,
+        {"w": random_floats(7, 4), "slope": random_floats(3, 1, 1)},
+    ),
+    "split_dynamic_tile": (
+        "openvino",
+        "y = Tile(dynamic_x, r)",
+        {"dynamic_x": random_floats(2, 1, 1, 7)},
+        {"r": np.array([1, 2, 1, 2])},
+    ),
+    "replace_automatic_padding": (
+        "openvino",
+        'y = ConvTranspose <auto_pad = "SAME_UPPER"> (x, w)',
+        _IMAGE,
+        {"w": random_floats(3, 2, 3, 2)},
+    ),
+    "pad_before_average_pool": (
+        "mnn",
+        "y = AveragePool <kernel_shape = [5], pads = [0, 1], count_include_pad = 1> (x)",
+        {"x": random_floats(1, 2, 9)},
+        {},
+    ),
+    "reshape_matmul_operands:vector": ("opencv", "y = MatMul(x, w)", _IMAGE, {"w": random_floats(7)}),
+    "reshape_matmul_operands:batch": ("opencv", "y = MatMul(x, w)", _IMAGE, {"w": random_floats(1, 7, 4)}),
+    "transpose_gemm_input": (
+        "mnn",
+        "y = Gemm <transA = 1> (x, w)",
+        {"x": random_floats(2, 5)},
+        {"w": random_floats(2, 3)},
+    ),
+    "shift_inner_softmax": ("mnn", "y = Softmax <axis = 1> (x)", {"x": random_floats(2, 3, 5, 7) + 100}, {}),
+    "decompose_log_softmax": ("opencv", "y = LogSoftmax(x)", {"x": np.float32([[0, -200, 0.5]])}, {}),
+    "decompose_log_sum_exp": (
+        "mnn",
+        "y = ReduceLogSumExp <axes = [1], keepdims = 0> (x)",
+        {"x": random_floats(2, 3) + 100},
+        {},
+    ),
+    "center_normalized_input": (
+        "opencv",
+        "y = LayerNormalization(x, w)",
+        {"x": np.float32([[1000, 1001, 1003, 1004]])},
+        {"w": random_floats(4)},
+    ),
+    "decompose_low_rank_batch_norm": (
+        "mnn",
+        "y = BatchNormalization(x, w, w, w, w)",
+        {"x": random_floats(2, 3, 3)},
+        {"w": np.float32([1, 2, 3])},
+    ),
+    "expand_residual_operands": (
+        "opencv",
+        "c = Conv(x, w) y = Add(c, pooled)",
+        _IMAGE | {"pooled": random_floats(2, 4, 1, 1)},
+        {"w": random_floats(4, 3, 1, 1)},
+    ),
+    "add_initial_gru_state": ("opencv", _GRU, {"x": random_floats(5, 2, 4)}, _GRU_WEIGHTS),
+    "decompose_recurrent_layer": ("mnn", _GRU, {"x": random_floats(5, 2, 4)}, _GRU_WEIGHTS),
+    "decompose_irregular_resize:cubic": (
+        "mnn",
+        'y = Resize <mode = "cubic"> (x, "", scales)',
+        _IMAGE,
+        {"scales": np.float32([1, 1, 2, 1.5])},
+    ),
+    "decompose_irregular_resize:volume": (
+        "opencv",
+        'y = Resize <mode = "linear"> (x, "", "", sizes)',
+        _VOLUME,
+        {"sizes": np.array([2, 3, 3, 7, 6])},
+    ),
+    "decompose_irregular_pad:reflect": (
+        "mnn",
+        'y = Pad <mode = "reflect"> (x, pads)',
+        _IMAGE,
+        {"pads": np.array([1, 0, 2, 0, 0, 2, 0, 1])},
+    ),
+    "decompose_irregular_pad:computed": (
+        "mnn",
+        "last = Identity(pads) y = Pad(x, last)",
+        _IMAGE | {"pads": np.array([0, 0, -1, 2, 0, 0, 1, -3])},
+        {},
+    ),
+    "decompose_high_rank_pad": (
+        "opencv",
+        "y = Pad(x, pads)",
+        {"x": random_floats(*[2] * 6)},
+        {"pads": np.array([1, 0, -1] * 2 + [0, 1, 0] * 2)},
+    ),
+    "replace_reversed_slice": (
+        "mnn",
+        "y = Slice(dynamic_x, start, end, axis, step)",
+        {"dynamic_x": random_floats(2, 7)},
+        {"start": np.array([-2]), "end": np.array([1 - 2**63]), "axis": np.array([1]), "step": np.array([-2])},
+    ),
+    "hide_size_divisors": ("mnn", _SIZE + "y = Div(dynamic_x, size)", {"dynamic_x": random_floats(5)}, {}),
+    "decompose_computed_clip": (
+        "mnn",
+        'y = Clip(x, "", high)',
+        {"x": random_floats(9), "high": np.array(0.25, np.float32)},
+        {},
+    ),
+    "compute_1d_conv_in_2d": (
+        "mnn",
+        "y = Conv <group = 2> (x, w)",
+        {"x": random_floats(2, 4, 5)},
+        {"w": random_floats(4, 2, 2)},
+    ),
+    "dilate_3d_kernel": (
+        "mnn",
+        "y = Conv <dilations = [2, 1, 1]> (x, w)",
+        _VOLUME,
+        {"w": random_floats(2, 3, 2, 2, 2)},
+    ),
+    "separate_3d_pool": (
+        "mnn",
+        "y = AveragePool <kernel_shape = [3, 2, 3], pads = [1, 0, 1, 1, 0, 1]> (x)",
+        _VOLUME,
+        {},
+    ),
+    "reduce_3d_global_pool": ("mnn", "y = GlobalMaxPool(x)", _VOLUME, {}),
+    "flatten_transpose_before_3d_conv": (
+        "openvino",
+        "t = Transpose <perm = [0, 3, 1, 2]> (x) u = Unsqueeze(t, one) y = Conv(u, w)",
+        _IMAGE,
+        {"one": np.array([1]), "w": random_floats(2, 1, 2, 2, 2)},
+    ),
+    "avoid_power_of_zero": ("ncnn", "y = Pow(x, p)", {"x": np.float32([[0, 0.5, 4]])}, {"p": np.float32(1.5)}),
+    "add_layer_norm_bias": ("ncnn", "y = LayerNormalization(x, w)", _IMAGE, {"w": random_floats(7)}),
+    "decompose_softsign": ("ncnn", "y = Softsign(x)", _IMAGE, {}),
 }

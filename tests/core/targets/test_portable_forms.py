@@ -4,10 +4,11 @@ import importlib.util
 
 import numpy as np
 import onnx
+import pytest
 
 import paddlemap
 from paddlemap.runtimes.loading import load_model
-from tests.mappers.detection.test_detection import ops, random_boxes, random_scores
+from tests.mappers.detection.test_detection import multiclass_nms, ops, random_boxes, random_scores
 from tests.oracle import create_feed, paddle, run_onnx, run_paddle, save_model
 
 MASK = np.array([[True, True, True], [False, False, False], [False, True, False]])
@@ -46,3 +47,17 @@ def test_matrix_nms_does_not_depend_on_the_rank_of_the_iteration_number(tmp_path
     graph = export_and_compare(build_model, [random_boxes(2, 9), random_scores(2, 3, 9)], "opencv", tmp_path)
     (body,) = (node.attribute[0].g for node in graph.node if node.op_type == "Loop")
     assert [node.op_type for node in body.node[:3]] == ["Unsqueeze", "Gather", "Reshape"]
+
+
+@pytest.mark.parametrize(
+    ("runtime", "module", "is_static"),
+    [("mnn", "MNN", False), ("opencv", "cv2", False), ("openvino", "openvino", True)],
+)
+def test_image_without_detections_follows_one_with_detections(runtime, module, is_static, tmp_path):
+    pytest.importorskip(module)
+    boxes, scores, path = random_boxes(1, 20), random_scores(1, 3, 20), tmp_path / "model.onnx"
+    program = save_model(multiclass_nms, [boxes, scores], tmp_path, False, False)
+    paddlemap.export(program, path, target=runtime, static_nms=is_static, check=False)
+    run_model = load_model(path, runtime, thread_count=1)
+    feeds = [create_feed([boxes, scores * factor]) for factor in (1, 0.1, 1)]
+    assert [run_model(feed)[2].item() for feed in feeds] == [run_paddle(program, feed)[2].item() for feed in feeds]

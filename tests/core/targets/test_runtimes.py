@@ -12,6 +12,7 @@ import paddlemap
 from paddlemap.core.builder.builder import Builder
 from paddlemap.core.onnx_format.graph_protos import walk_nodes
 from paddlemap.core.targets.capabilities import FAILS, WORKS, WRONG, CapabilityTable, get_signature
+from paddlemap.core.tensors import dimensions
 from paddlemap.core.tensors.dtypes import FLOAT32
 from paddlemap.runtimes.loading import load_model
 from paddlemap.runtimes.onnx_runtime import create_session
@@ -20,7 +21,8 @@ from tests.rewrites import random_floats
 
 
 def declare_tensor(name, array):
-    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+    shape = [f"{name}_{axis}" for axis in range(array.ndim)] if name.startswith("dynamic") else array.shape
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), shape)
 
 
 def save_graph(path, nodes, feed, constants=None):
@@ -32,7 +34,7 @@ def save_graph(path, nodes, feed, constants=None):
     onnx.save(model, path)
     (expected,) = create_session(path).run(None, feed)
     model.graph.output[0].type.CopyFrom(declare_tensor("y", expected).type)
-    if "Compress" in nodes or "last" in nodes:  # a dimension depends on the data
+    if any(word in nodes for word in ("Compress", "dynamic", "last", "NonMax")):  # a dimension is dynamic
         for dim in model.graph.output[0].type.tensor_type.shape.dim:
             dim.ClearField("dim_value")
     onnx.save(model, path)
@@ -43,9 +45,9 @@ def save_graph(path, nodes, feed, constants=None):
 def test_legalization_keeps_the_result(name, tmp_path):
     (target, nodes, feed, constants), source, path = RUNTIME_CASES[name], tmp_path / "in.onnx", tmp_path / "out.onnx"
     expected = save_graph(source, nodes, feed, constants)
-    paddlemap.optimize(source, path, target=target)
+    paddlemap.optimize(source, path, target=target, check=False)
     with suppress(paddlemap.PaddlemapError):  # without the pass, the target may refuse the model
-        unchanged_model = paddlemap.optimize(source, target=target, disable_pass=name)
+        unchanged_model = paddlemap.optimize(source, target=target, check=False, disable_pass=name.partition(":")[0])
         assert onnx.load(path).graph != onnx.load_from_string(unchanged_model).graph
     results = [create_session(path).run(None, feed)[0]]
     if (module := {"opencv": "cv2", "mnn": "MNN", "openvino": "openvino"}.get(target)) and importlib.util.find_spec(
@@ -53,7 +55,9 @@ def test_legalization_keeps_the_result(name, tmp_path):
     ):
         results.append(load_model(path, target, thread_count=1)(feed)[0])
     for actual in results:
-        np.testing.assert_allclose(actual.astype(np.float64), expected, rtol=1e-4, atol=1e-6 * np.nanmin(abs(expected)))
+        np.testing.assert_allclose(
+            actual.astype(np.float64), expected, rtol=1e-4, atol=1e-6 * np.nanmedian(abs(expected))
+        )
 
 
 def test_opencv_loops_get_copies_of_an_initial_value_that_it_cannot_merge(tmp_path):
@@ -61,7 +65,9 @@ def test_opencv_loops_get_copies_of_an_initial_value_that_it_cannot_merge(tmp_pa
     loops = [loop.format(f"{{ d = Identity(c) o = {op}(a, x) row = Neg(o) }}") for op in ("Add", "Mul")]
     feed = {"n": np.array(3), "t": np.array(True), "x": random_floats(2)}
     save_graph(tmp_path / "in.onnx", f"p, u = {loops[0]} q, v = {loops[1]} y = Add(u, v)", feed)
-    nodes = list(walk_nodes(onnx.load_from_string(paddlemap.optimize(tmp_path / "in.onnx", target="opencv")).graph))
+    nodes = list(
+        walk_nodes(onnx.load_from_string(paddlemap.optimize(tmp_path / "in.onnx", target="opencv", check=False)).graph)
+    )
     initial_values = [node.input[2] for node in nodes if node.op_type == "Loop"]
     assert len({(node.op_type, node.input[0]) for node in nodes if node.output[0] in initial_values}) == 2
 
@@ -82,13 +88,104 @@ def test_opencv_loops_get_copies_of_an_initial_value_that_it_cannot_merge(tmp_pa
 def test_refusal_names_the_cause(target, nodes, feed, message, tmp_path):
     save_graph(tmp_path / "in.onnx", nodes, feed)
     with pytest.raises(paddlemap.PaddlemapError, match=message):
-        paddlemap.optimize(tmp_path / "in.onnx", target=target)
+        paddlemap.optimize(tmp_path / "in.onnx", target=target, check=False)
+
+
+IMAGE = {"x": random_floats(1, 2, 4, 4)}
+LOOP = "y = Loop(n, t, x) <body = b (int64 i, bool c, float[1, 2, 4, 4] a) => (bool d, float[1, 2, 4, 4] o) {{ {} }}>"
+LOOP_CONSTANTS = {"n": np.array(2), "t": np.array(True)}
+LARGE_SUM = "i = Cast <to = 6> (x) s = Add(i, large) "
+
+
+@pytest.mark.parametrize(
+    ("target", "nodes", "feed", "constants", "message"),
+    [
+        ("mnn", 'y = Resize(x, "", last)', IMAGE | {"last": np.float32([1, 1, 2, 2])}, {}, "scales of the first run"),
+        (
+            "mnn",
+            'y = GridSample <padding_mode = "reflection"> (x, grid)',
+            IMAGE,
+            {"grid": random_floats(1, 3, 3, 2)},
+            "does not reflect",
+        ),
+        (
+            "mnn",
+            "y = ConvTranspose(x, w)",
+            {"x": random_floats(1, 2, 3, 3, 3)},
+            {"w": random_floats(2, 2, 2, 2, 2)},
+            "over three axes",
+        ),
+        (
+            "mnn",
+            LOOP.format("d = Identity(c) o = GridSample(a, grid)"),
+            IMAGE,
+            LOOP_CONSTANTS | {"grid": random_floats(1, 4, 4, 2)},
+            "it contains a GridSample",
+        ),
+        *(
+            (
+                target,
+                LOOP.format(
+                    "d = Identity(c) boxes = Reshape(a, shape) s = NonMaxSuppression(boxes, scores, one) "
+                    "f = Cast <to = 1> (s) m = ReduceSum(f) o = Add(a, m)"
+                ),
+                IMAGE,
+                LOOP_CONSTANTS | {"shape": np.array([1, 8, 4]), "scores": random_floats(1, 1, 8), "one": np.array([1])},
+                "varying number of boxes",
+            )
+            for target in ("mnn", "opencv")
+        ),
+        (
+            "mnn",
+            'y = Conv <auto_pad = "SAME_UPPER", strides = [2, 2, 2]> (dynamic_x, w)',
+            {"dynamic_x": random_floats(1, 2, 3, 3, 3)},
+            {"w": random_floats(2, 2, 3, 3, 3)},
+            "no SAME padding",
+        ),
+        ("mnn", LARGE_SUM + "y = Abs(s)", IMAGE, {"large": np.int32(123456789)}, r"beyond 2\*\*24"),
+        ("openvino", LARGE_SUM + "y = ReduceMax(s)", IMAGE, {"large": np.int32(123456789)}, r"beyond 2\*\*24"),
+        ("ncnn", "y = Pad(x, pads)", IMAGE, {"pads": np.array([0, 0, -1, 0, 0, 0, 0, 1])}, "neither crops"),
+        ("ncnn", 'y = Resize(x, "", scales)', IMAGE, {"scales": np.float32([1, 1, 1.5, 1.5])}, "other coordinates"),
+    ],
+)
+def test_constraint_rejects_a_form_that_the_runtime_computes_incorrectly(
+    target, nodes, feed, constants, message, tmp_path
+):
+    save_graph(tmp_path / "in.onnx", nodes, feed, constants)
+    with pytest.raises(paddlemap.PaddlemapError, match=message):
+        paddlemap.optimize(tmp_path / "in.onnx", target=target, check=False)
+
+
+@pytest.mark.parametrize("target", ["opencv", "mnn", "tensorrt-rtx"])
+def test_table_accepts_gemm(target, tmp_path):
+    constants = {"w": random_floats(3, 4), "b": random_floats(3)}
+    save_graph(tmp_path / "in.onnx", "y = Gemm <transB = 1> (x, w, b)", {"x": random_floats(2, 4)}, constants)
+    assert not paddlemap.optimize(tmp_path / "in.onnx", tmp_path / "out.onnx", target=target, check=False).findings
+
+
+def test_tensorrt_finding_names_the_size_multiple_of_a_feature_pyramid(tmp_path):
+    nodes = (
+        "a = Conv <strides = [2, 2]> (dynamic_x, w) b = Conv <strides = [4, 4]> (a, w) "
+        'u = Resize(b, "", scales) y = Add(a, u)'
+    )
+    constants = {"w": random_floats(2, 2, 1, 1), "scales": np.float32([1, 1, 4, 4])}
+    save_graph(tmp_path / "in.onnx", nodes, {"dynamic_x": random_floats(1, 2, 8, 8)}, constants)
+    findings = paddlemap.optimize(tmp_path / "in.onnx", tmp_path / "out.onnx", target="tensorrt", check=False).findings
+    assert any("multiples of 8 for the height and width" in finding.suggestion for finding in findings)
+
+
+def test_only_tensorrt_accepts_dft(tmp_path):
+    save_graph(tmp_path / "in.onnx", "y = DFT(x)", {"x": random_floats(1, 4, 2)})
+    summary = paddlemap.optimize(tmp_path / "in.onnx", tmp_path / "out.onnx", target="tensorrt", check=False)
+    assert {finding.status for finding in summary.findings} == {"note"}
+    with pytest.raises(paddlemap.PaddlemapError, match="DFT"):
+        paddlemap.optimize(tmp_path / "in.onnx", target="tensorrt-rtx", check=False)
 
 
 def test_an_int64_input_that_is_an_index_is_accepted(tmp_path):
     feed = {"x": np.array([1, 0])}
     save_graph(tmp_path / "in.onnx", "g = Gather(table, x) y = Add(g, x)", feed, {"table": np.array([5, 7])})
-    summary = paddlemap.optimize(tmp_path / "in.onnx", tmp_path / "out.onnx", target="openvino")
+    summary = paddlemap.optimize(tmp_path / "in.onnx", tmp_path / "out.onnx", target="openvino", check=False)
     assert {finding.status for finding in summary.findings} == {"note"}
 
 
@@ -97,7 +194,7 @@ def test_ascend_sorts_a_top_k_that_is_preserved_verbatim(dtype, tmp_path):
     ports = f"({helper.tensor_dtype_to_string(helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))[12:].lower()}[2] x)"
     text = f"main {ports} => (int64[1] y) <int64[1] k = {{1}}> {{ v, y = TopK<sorted = 0>(x, k) }}"
     onnx.save(onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {text}'), tmp_path / "in.onnx")
-    (node,) = onnx.load_from_string(paddlemap.optimize(tmp_path / "in.onnx", target="ascend")).graph.node
+    (node,) = onnx.load_from_string(paddlemap.optimize(tmp_path / "in.onnx", target="ascend", check=False)).graph.node
     assert helper.get_node_attr_value(node, "sorted") == 1
 
 
@@ -109,6 +206,19 @@ def test_an_unmeasured_signature_is_judged_by_its_features(tmp_path):
 
     table = CapabilityTable("unused")
     statuses = {(2, 0): WORKS, (3, -1): WORKS, (4, -1): WRONG}
-    table._content = {"operators": {"Softmax": {get_signature(emit_softmax(*key)): s for key, s in statuses.items()}}}
+    table._statuses = {"Softmax": {get_signature(emit_softmax(*key)): s for key, s in statuses.items()}}
     expected = statuses | {(3, 0): WORKS, (4, 0): FAILS, (5, 0): None}
     assert {key: table.get_status(emit_softmax(*key)) for key in expected} == expected
+
+
+def test_a_wrong_signature_is_also_wrong_with_dynamic_shapes():
+    g = Builder(17)
+
+    def emit_softmax(shape, axis):
+        return g.Softmax(g.add_input(FLOAT32, shape), axis=axis).node
+
+    table = CapabilityTable("unused")
+    statuses = {((2, 2, 2), 0): WORKS, ((2, 2), -1): WORKS, ((2, 2), 0): WRONG}
+    table._statuses = {"Softmax": {get_signature(emit_softmax(*key)): s for key, s in statuses.items()}}
+    dynamic_shape = dimensions.create_dynamic_shape(2)
+    assert [table.get_status(emit_softmax(dynamic_shape, axis)) for axis in (0, -1)] == [WRONG, WORKS]

@@ -48,6 +48,28 @@ def test_multiclass_nms_matches_paddle(tmp_path, attrs):
     check_padded_outputs(tmp_path, lambda *args: multiclass_nms(*args, **attrs), inputs, attrs["keep_top_k"])
 
 
+def test_score_at_the_score_threshold_is_dropped(tmp_path):
+    boxes, scores = np.float32([[[0, 0, 1, 1], [2, 2, 3, 3]]]), np.float32([[[0.75, 0.5]]])
+    check_padded_outputs(tmp_path, lambda *args: multiclass_nms(*args, score_threshold=0.5), [boxes, scores], 6)
+
+
+@pytest.mark.parametrize(("threshold", "eta"), [(0.75, 1.0), (1.0, 0.75)])
+def test_box_at_the_iou_threshold_is_kept(tmp_path, threshold, eta):
+    inputs = [np.float32([[[0, 0, 4, 1], [0, 0, 3, 1]]]), np.float32([[[0.75, 0.5]]])]
+    check_padded_outputs(tmp_path, lambda *args: multiclass_nms(*args, nms_threshold=threshold, nms_eta=eta), inputs, 6)
+
+
+@pytest.mark.parametrize(("score_threshold", "post_threshold"), [(0.5, 0.25), (0.25, 0.5)])
+def test_matrix_nms_drops_a_score_at_either_threshold(tmp_path, score_threshold, post_threshold):
+    def build_model(*inputs):
+        attrs = score_threshold, post_threshold, -1, 2, False, 2.0, -1, True, True
+        rows, counts, indices = ops.matrix_nms(*inputs, *attrs)
+        return rows, indices, counts
+
+    inputs = [np.float32([[[0, 0, 1, 1], [2, 2, 3, 3]]]), np.float32([[[0.75, 0.5]]])]
+    check_padded_outputs(tmp_path, build_model, inputs, 2, FORMS[:1])
+
+
 def test_unlimited_detections_are_padded_to_the_number_of_candidates(tmp_path):
     check_padded_outputs(tmp_path, lambda *args: multiclass_nms(*args, keep_top_k=-1), [BOXES, SCORES], 24, FORMS[1:])
 
