@@ -86,7 +86,7 @@ def list_int64_constraints(runtime: str, graph: Graph) -> list[TargetConstraint]
         return node.op != "Shape" and any(x.dtype == INT64 and x in graph.inputs for x in node.operands)
 
     reason = f"{runtime} computes int64 as int32, without a warning"
-    suggestion = "Keep these numbers below 2**31, or use another runtime."
+    suggestion = "Keep these numbers below 2**31, and below 2**24 in arithmetic, or use another runtime."
     return [
         TargetConstraint(REJECTED, ANY, f"a constant is beyond int32, and {reason}", applies=has_wide_constant),
         TargetConstraint(

@@ -55,7 +55,7 @@ def prevent_gelu_fusion(rewriter: Rewriter, node: Node) -> Value:
 @rewrite_rule("Clip")
 def decompose_computed_clip(rewriter: Rewriter, node: Node) -> Value | None:
     """Clip(x, computed bounds)  =>  Min(Max(x, low), high), since MNN's converter takes the bounds for constants"""
-    g, (x, low, high) = rewriter.g, map(node.get_optional_input, range(3))
+    g, x, low, high = rewriter.g, node.get_input(0), node.get_optional_input(1), node.get_optional_input(2)
     if all(bound.is_constant for bound in node.operands[1:]):
         return None
     x = x if low is None else g.Max(x, low)
