@@ -13,6 +13,7 @@ from paddlemap.core.files.paths import PathLike
 from paddlemap.core.tensors.dtypes import Array
 from paddlemap.imaging.agreement import Agreement
 from paddlemap.measurement.samples import Samples
+from paddlemap.measurement.task_losses import compute_mean_square, compute_relative_error
 from paddlemap.runtimes.models import Model
 
 _MAX_LOGIT_COUNT = 64  # a wider output that does not sum to 1 may be an embedding, whose ArgMax means nothing
@@ -27,20 +28,24 @@ class Reference:
         for path, load_feed in self._entries:
             np.savez(path, *(outputs := run_model(load_feed())))
             self._result_count += samples.metric(outputs, outputs).total_count if samples.metric else 1
-            mean_squares.append([_compute_mean_square(output) for output in outputs])
+            mean_squares.append([compute_mean_square(output) for output in outputs])
         # Logits near a decision boundary are near 0, so an error is relative to at least the output's typical size.
         self._typical_mean_squares = np.median(mean_squares, axis=0)
 
+    def iterate_outputs(self) -> Iterator[list[Array]]:
+        for path, _ in self._entries:
+            with np.load(path) as stored:
+                yield list(stored.values())
+
     def iterate_pairs(self, run_model: Model, count: int | None = None) -> Iterator[tuple[list[Array], list[Array]]]:
         """Yield the expected outputs and those of `run_model`, for the first `count` samples."""
-        for path, load_feed in self._entries[:count]:
-            with np.load(path) as stored:
-                yield list(stored.values()), run_model(load_feed())
+        for (_, load_feed), outputs in zip(self._entries[:count], self.iterate_outputs()):
+            yield outputs, run_model(load_feed())
 
     def measure_errors(self, run_model: Model, count: int | None = None) -> list[float]:
         """Return each sample's sum of the outputs' relative squared errors."""
         pairs = self.iterate_pairs(run_model, count)
-        return [sum(map(_compute_error, *pair, self._typical_mean_squares)) for pair in pairs]
+        return [sum(map(compute_relative_error, *pair, self._typical_mean_squares)) for pair in pairs]
 
     def sort_by_error(self, run_model: Model) -> None:
         """Put the samples first on which `run_model` differs most. Errors are concentrated in a few of them."""
@@ -64,28 +69,13 @@ class Reference:
         return matched_count / total_count
 
 
-def _compute_mean_square(array: Array) -> float:
-    return float(np.square(array[np.isfinite(array)], dtype=np.float64).sum() / max(array.size, 1))
-
-
-def _compute_error(expected: Array, actual: Array, min_mean_square: float) -> float:
-    """Return the relative squared error, at most 1."""
-    if expected.shape != actual.shape:
-        return 1
-    if not (differs := (expected != actual) & ((expected == expected) | (actual == actual))).any():
-        return 0
-    with np.errstate(all="ignore"):
-        squared_error = np.square(expected[differs].astype(np.float64) - actual[differs]).sum() / expected.size
-        return float(np.fmin(squared_error / max(_compute_mean_square(expected), min_mean_square), 1))
-
-
 def _compute_similarity(expected: Array, actual: Array, min_mean_square: float) -> float:
     """Integers: the equal fraction. Floats: 1 - relative squared error; class scores need the same top-1 too."""
     if expected.shape != actual.shape or not expected.size:
         return float(expected.shape == actual.shape)
     if expected.dtype.kind != "f":
         return float((expected == actual).mean())
-    similarity = 1 - _compute_error(expected, actual, min_mean_square)
+    similarity = 1 - compute_relative_error(expected, actual, min_mean_square)
     if expected.ndim == 2 and (
         expected.shape[1] <= _MAX_LOGIT_COUNT or np.allclose(expected.sum(axis=1), 1, atol=1e-3)
     ):

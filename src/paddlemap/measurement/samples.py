@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from paddlemap.core.errors import PaddlemapError, suggest_closest_name
+from paddlemap.core.image_tasks.config import TaskConfig
 from paddlemap.core.onnx_format.graph_protos import Tensor
 from paddlemap.core.tensors.dtypes import Array
 from paddlemap.imaging.agreement import METRIC_NAMES, Agreement, measure_agreement
@@ -25,6 +26,7 @@ class Samples(NamedTuple):
     loaders: Sequence[Callable[[], Feed]]
     metric: Metric | None = None  # the task's, if it is known
     metric_name: str = "similarity of the outputs"
+    config: TaskConfig | None = None
 
     def iterate_feeds(self) -> Iterator[Feed]:
         return (load_feed() for load_feed in self.loaders)
@@ -57,7 +59,7 @@ def load_samples(path: Path, options: SampleOptions, max_batch_size: int = 1) ->
     if not loaders and options.data:
         raise PaddlemapError("The data holds no sample: its arrays are empty.")
     if config and loaders:
-        return Samples(loaders, partial(measure_agreement, config), METRIC_NAMES[config.task])
+        return Samples(loaders, partial(measure_agreement, config), METRIC_NAMES[config.task], config)
     return Samples(loaders) if loaders else None
 
 

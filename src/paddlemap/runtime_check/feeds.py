@@ -2,26 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from paddlemap.core.errors import PaddlemapError
-from paddlemap.core.onnx_format.graph_protos import Tensor, get_metadata
-from paddlemap.core.onnx_format.provenance import Provenance
-from paddlemap.core.onnx_ir.graph import Graph, Value
-from paddlemap.core.paddle_ir.lod import parse_lod_name
-from paddlemap.core.paddle_ir.program import Var
-from paddlemap.core.readers.onnx.model_file import OnnxFile
-from paddlemap.core.tensors import dtypes
+from paddlemap.core.onnx_ir.graph import Graph
 from paddlemap.core.tensors.dtypes import Array
+from paddlemap.measurement.generated_samples import generate_feeds
 from paddlemap.measurement.samples import load_samples
 from paddlemap.options.groups import SampleOptions
 from paddlemap.runtime_check.runners import NotCheckedError, Runner
-from paddlemap.runtimes.models import Feed, read_signature
-from paddlemap.verification.inputs import IMAGE_METADATA_NAMES, Input, InputProfile, generate_feed
+from paddlemap.runtimes.models import Feed
+from paddlemap.verification.inputs import IMAGE_METADATA_NAMES, InputProfile
 
 _MAX_SAMPLE_COUNT = 16
 _GENERATED_COUNT = 2
@@ -34,18 +29,6 @@ _PROFILES = (
     InputProfile(batch=1, height=640, width=640, length=1, min_value=0, seed=4),
 )
 _BLANK_VALUES = (0, -1, 1, 255)
-_ID_PRESERVING_OPS = (
-    "Cast",
-    "Concat",
-    "Expand",
-    "Flatten",
-    "Reshape",
-    "Slice",
-    "Squeeze",
-    "Transpose",
-    "Unsqueeze",
-    "Where",
-)
 
 
 class Case(NamedTuple):
@@ -79,7 +62,7 @@ def _format_shapes(feed: Feed) -> str:
 def _generate_cases(runner: Runner, graph: Graph, path: Path) -> list[Case]:
     cases, cases_with_nan, reason = list[Case](), list[Case](), ""
     try:
-        for feed in _generate_feeds(graph, path):
+        for feed in generate_feeds(graph, path, _PROFILES):
             try:
                 case = Case(feed, runner.run_feed(feed), f"the generated input {_format_shapes(feed)}")
             except PaddlemapError as error:
@@ -98,35 +81,6 @@ def _generate_cases(runner: Runner, graph: Graph, path: Path) -> list[Case]:
 
 def is_float_array(array: object) -> bool:
     return isinstance(array, np.ndarray) and array.dtype.kind == "f"
-
-
-def _generate_feeds(graph: Graph, path: Path) -> Iterator[Feed]:
-    tensors, original_names = read_signature(path)[0], Provenance.read(get_metadata(OnnxFile(path).model)).renamed
-    inputs = [_describe_input(tensor, original_names.get(tensor.name, tensor.name)) for tensor in tensors]
-    values = {value.name: value for value in graph.inputs}
-    row_counts = {item.var: _count_embedding_rows(graph, values[item.name]) for item in inputs if item.name in values}
-    for profile in _PROFILES:
-        arrays = generate_feed(inputs, profile, lambda var: row_counts.get(var, 0))
-        yield {item.name: arrays[item.var] for item in inputs}
-
-
-def _describe_input(tensor: Tensor, original_name: str) -> Input:
-    if tensor.dtype not in dtypes.BY_NAME:
-        raise PaddlemapError(f"The input {tensor.name} is {tensor.dtype}.")
-    var = Var(original_name, dtypes.BY_NAME[tensor.dtype], None)
-    var.is_lod = bool(parse_lod_name(original_name)[0])
-    return Input(tensor.name, var, dtypes.BY_NAME[tensor.dtype], tensor.shape)
-
-
-def _count_embedding_rows(graph: Graph, ids: Value) -> int:
-    """Return the row count of the smallest table that `ids` indexes, or 0."""
-    id_values, row_counts = {ids}, []
-    for node in graph.walk():
-        if node.op in _ID_PRESERVING_OPS and not id_values.isdisjoint(node.inputs[: 3 if node.op == "Where" else 1]):
-            id_values.update(node.outputs)
-        elif node.op == "Gather" and node.get_input(1) in id_values and (table := node.get_input(0)).is_constant:
-            row_counts.append(table.known_size(node.attrs.get("axis", 0)))
-    return min(row_counts, default=0)
 
 
 def _has_no_detections(outputs: Sequence[Array]) -> bool:
