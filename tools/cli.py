@@ -61,6 +61,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         arguments.append(arguments.pop(0))
     if arguments and arguments[0].startswith("-") and arguments[0] not in ("-h", "--help", "--version", "--json"):
         return run_drop_in(arguments, "paddlemap")
+    if arguments and arguments[0] in COMMANDS:  # building the other commands' parsers would cost a few milliseconds
+        parser = _Parser(prog=f"paddlemap {arguments[0]}")
+        _configure_parser(parser, arguments[0])
+        return execute_command(parser, arguments[1:])
     parser = _Parser(
         prog="paddlemap",
         description="Export PaddlePaddle models to ONNX. Unsupported operators are reported by name.",
@@ -69,9 +73,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"paddlemap {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, description in COMMANDS.items():
-        command = commands.add_parser(name, help=description)
-        if arguments[:1] == [name]:
-            _configure_parser(command, name)
+        commands.add_parser(name, help=description)
     return execute_command(parser, arguments)
 
 

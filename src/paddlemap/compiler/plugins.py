@@ -46,6 +46,8 @@ def _get_directory_version(path: str) -> tuple[str, int]:
 @lru_cache(maxsize=1)
 def _list_installed_plugins(search_path_version: object) -> list[str]:
     """The search reads a file of every installed package, so it is repeated only after an installation."""
+    if not any(ENTRY_POINTS in (package.read_text("entry_points.txt") or "") for package in metadata.distributions()):
+        return []  # without parsing each file
     return sorted({entry_point.module for entry_point in metadata.entry_points(group=ENTRY_POINTS)})
 
 
