@@ -19,7 +19,7 @@ from bench import Bench, Row
 from pages import CASES
 from rapidocr import RapidOCR
 
-PAGE_COUNT, SEED = 30, "evaluation"
+PAGE_COUNT, SEED = 30, "held out"
 LINE_COUNTS = (125, 250, 500, 1000)
 # The values of the preset ppocr-det, so that both read the same probability map with the same thresholds.
 PEER_SETTINGS = {

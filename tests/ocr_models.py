@@ -20,7 +20,7 @@ def recognize_blocks(x, rows=slice(20, 26)):
     """The classes are the blank and the three colors. White, black and the gray padding are blanks."""
     blue, green, red = F.avg_pool2d(x[:, :, rows].mean(2, keepdim=True), [1, 4]).squeeze(2).unbind(1)
     colors = [red - paddle.maximum(green, blue), green - paddle.maximum(red, blue), blue - paddle.maximum(red, green)]
-    return F.softmax(paddle.stack([red * 0 + 0.5, *colors], 2) * 8)
+    return F.softmax(paddle.stack([red * 0 + 0.5, *colors], 2) * 200)
 
 
 def classify_orientation(x):
@@ -29,8 +29,13 @@ def classify_orientation(x):
     return F.softmax(paddle.stack([-difference, difference], 1) * 200)
 
 
-def write_model(function, directory):
-    _save_static(function, [InputSpec([None, 3, None, None], name="x")], str(directory / "model"))
+def classify_constantly(x, flip_logit):
+    zeros = x.mean([1, 2, 3]) * 0
+    return F.softmax(paddle.stack([zeros, zeros + flip_logit], 1))
+
+
+def write_model(function, directory, shape=(None, 3, None, None)):
+    _save_static(function, [InputSpec([*shape], name="x")], str(directory / "model"))
 
 
 def write_models(directory):

@@ -16,6 +16,7 @@ TASKS_BY_ROLE = {DETECTOR: tasks.TEXT_DETECTION, CLASSIFIER: tasks.CLASSIFICATIO
 VERTICAL_ASPECT_RATIO = 1.5  # a crop at least this much taller than wide is rotated counterclockwise
 # Of the classifier's probability of 180 degrees. The upper one is PaddleOCR's cls_thresh.
 UPRIGHT_THRESHOLD, FLIPPED_THRESHOLD = 0.3, 0.9
+MIN_FLIPPED_SCORE = 0.8  # a lower score of the recognizer suggests that the classifier was wrong
 DEFAULT_TEXT_THRESHOLD = 0.5  # PaddleOCR's drop_score
 _KEY = "paddlemap.ocr"
 

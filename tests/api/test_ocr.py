@@ -1,10 +1,12 @@
 """`export_ocr`, and `verify` and `inspect` on its file."""
 
+import platform
 import shutil
 
 import cv2
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 import paddlemap
@@ -54,16 +56,15 @@ def test_page_without_text_gives_empty_outputs(ocr_path, size, color):
 
 
 def test_flipped_line_is_reversed_without_classifier(models):
-    import onnxruntime
-
     image, lines = draw_page()
     session = onnxruntime.InferenceSession(paddlemap.export_ocr(**models | {"classifier": None}))
     assert session.run(None, {"image": image})[2].tobytes().decode().split() == [*lines[:2], "😀😀中a", *lines[3:]]
 
 
-def test_uncertain_classifier_leaves_orientation_to_recognizer(models, tmp_path):
+@pytest.mark.parametrize("flip_logit", [0, 9])
+def test_recognizer_corrects_uncertain_or_wrong_classifier(models, tmp_path, flip_logit):
     """This recognizer reads only the upper half of a crop, so it sees the underline of a flipped line."""
-    ocr_models.write_model(lambda x: ocr_models.classify_orientation(x * 0), tmp_path / "classifier")
+    ocr_models.write_model(lambda x: ocr_models.classify_constantly(x, flip_logit), tmp_path / "classifier")
     ocr_models.write_model(lambda x: ocr_models.recognize_blocks(x, slice(16, 19)), tmp_path / "recognizer")
     paddlemap.export_ocr(**models | {x: tmp_path / x for x in ("classifier", "recognizer")}, path=tmp_path / "ocr.onnx")
     image, lines = draw_page()
@@ -101,6 +102,28 @@ def test_configuration_files_replace_presets(models, tmp_path):
     paddlemap.export_ocr(**models | copies, path=tmp_path / "ocr.onnx")
     image, lines = draw_page()
     assert read_page(tmp_path / "ocr.onnx", image).lines == lines
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [("DetLabelEncode: null", "CropImage: {size: 32}", "mapped back"), ("thresh: 0.3", "box_type: poly", "straight")],
+)
+def test_detector_that_crops_or_finds_polygons_is_refused(models, tmp_path, old, new, message):
+    detector = shutil.copytree(models["detector"], tmp_path / "detector")
+    (detector / "inference.yml").write_text(image_models.TEXT_DETECTOR_CONFIG.replace(old, new))
+    with pytest.raises(PaddlemapError, match=message):
+        paddlemap.export_ocr(**models | {"detector": detector})
+
+
+def test_static_line_models_get_padded_crops(models, tmp_path):
+    ocr_models.write_model(ocr_models.recognize_blocks, tmp_path / "recognizer", [1, 3, 48, 480])
+    ocr_models.write_model(ocr_models.classify_orientation, tmp_path / "classifier", [1, 3, 48, 192])
+    static_models = models | {role: tmp_path / role for role in ("recognizer", "classifier")}
+    paddlemap.export_ocr(**static_models, path=tmp_path / "ocr.onnx")
+    image, lines = draw_page()
+    assert read_page(tmp_path / "ocr.onnx", image).lines == lines
+    with pytest.raises(PaddlemapError, match="static width 480"):
+        paddlemap.export_ocr(**static_models, width_buckets=[320])
 
 
 def test_file_has_only_standard_operators_and_printed_program_runs(ocr_path, tmp_path, monkeypatch, capsys):
@@ -161,3 +184,15 @@ def test_page_comparison_counts_order_boxes_and_characters():
     assert compare_pages(expected, Page(boxes[[1, 0, 2]], np.ones(3), ["efgh", "abcd", "ijkl"]))[:2] == (8, 16)
     assert compare_pages(expected, expected._replace(boxes=boxes + 5)).ratio == 0
     assert compare_pages(expected, expected._replace(lines=["abcd"])).ratio == 0
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the blocked layout depends on the processor")
+def test_convolutions_in_loops_get_blocked_layout(models, tmp_path):
+    def recognize(x):
+        return ocr_models.recognize_blocks(image_models.convolve(x, 16)[:, :3])
+
+    ocr_models.write_model(recognize, tmp_path / "recognizer")
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "optimized.onnx")
+    onnxruntime.InferenceSession(paddlemap.export_ocr(**models | {"recognizer": tmp_path / "recognizer"}), options)
+    assert b"ReorderOutput" in (tmp_path / "optimized.onnx").read_bytes()

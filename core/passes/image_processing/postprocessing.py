@@ -79,6 +79,7 @@ def _emit_top_classes(g: Builder, output: Value, is_single: bool) -> tuple[Value
 def _emit_text_boxes(g: Builder, output: Value, image: Value, config: TaskConfig) -> Sequence[Value]:
     maps = g.cast(output, dtypes.FLOAT32)[:, 0]
     if config.embeds_preprocessing:
+        regions.check_map_covers_image(config)
         return regions.emit_text_boxes(g, g.squeeze(maps, [0]), g.sizes(image)[:2], config)
     return regions.emit_batched_text_boxes(g, maps, g.sizes(image)[2:], config)
 

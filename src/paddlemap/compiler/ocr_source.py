@@ -24,6 +24,7 @@ from paddlemap.core.image_tasks.steps import Resize, get_static_size
 from paddlemap.core.lowering.driver import Opsets
 from paddlemap.core.onnx_ir.graph import Graph
 from paddlemap.core.passes.image_processing.text.page import create_ocr_pass
+from paddlemap.core.passes.image_processing.text.regions import check_map_covers_image
 from paddlemap.core.readers.paddle.locate import ModelFiles
 from paddlemap.core.readers.paddle.reader import read_program
 from paddlemap.core.readers.paddle.toolkit_config import CONFIG_SUGGESTION, ToolkitConfig, load_config
@@ -144,8 +145,7 @@ def _load_component_config(role: str, files: ModelFiles, options: OcrOptions) ->
 
 
 def _apply_detector_options(config: TaskConfig, options: OcrOptions) -> TaskConfig:
-    if not all(get_static_size((step,)) == (None, None) or isinstance(step, Resize) for step in config.steps):
-        raise PaddlemapError("The detector's preprocessing crops the page, so its boxes cannot be located.")
+    check_map_covers_image(config)
     names = ("pixel_threshold", "box_threshold", "unclip_ratio")
     config = config._replace(**{name: x for name in names if (x := getattr(options, name)) is not None})
     if options.detector_side:

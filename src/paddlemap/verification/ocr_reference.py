@@ -13,6 +13,7 @@ from paddlemap.core.image_tasks.ocr import (
     CLASSIFIER,
     DETECTOR,
     FLIPPED_THRESHOLD,
+    MIN_FLIPPED_SCORE,
     RECOGNIZER,
     UPRIGHT_THRESHOLD,
     VERTICAL_ASPECT_RATIO,
@@ -40,9 +41,9 @@ class ReferencePipeline(NamedTuple):
         boxes, scores, lines = [], [], []
         all_boxes = self.find_boxes(image)
         # One model runs on all lines before the next, since Paddle's process holds one model at a time.
-        candidates = [self.list_orientations(crop_line(image, box)) for box in all_boxes]
-        for box, crops in zip(all_boxes, candidates):
-            line, score = max(map(self.recognize_line, crops), key=lambda result: result[1])
+        crops = [crop_line(image, box) for box in all_boxes]
+        for box, crop, flip_score in zip(all_boxes, crops, [*map(self.classify_line, crops)]):
+            line, score = self.read_line(crop, flip_score)
             if line and score >= self.config.text_threshold:
                 boxes.append(box)
                 scores.append(score)
@@ -59,12 +60,18 @@ class ReferencePipeline(NamedTuple):
         boxes = boxes[is_large & (regions.scores >= config.box_threshold)]
         return np.asarray(boxes[sort_boxes(boxes, bidi.is_right_to_left_dictionary(self.config.labels))])
 
-    def list_orientations(self, crop: Array) -> list[Array]:
-        """Return the crop, its rotation by 180 degrees, or both if the classifier is uncertain."""
+    def classify_line(self, crop: Array) -> float:
+        """Return the probability that `crop` is upside down."""
         if CLASSIFIER not in self.models:
-            return [crop]
-        score = float(self.models[CLASSIFIER](self.create_line_input(CLASSIFIER, crop))[0, 1])
-        return [crop] * (score <= FLIPPED_THRESHOLD) + [np.rot90(crop, 2).copy()] * (score > UPRIGHT_THRESHOLD)
+            return 0.0
+        return float(self.models[CLASSIFIER](self.create_line_input(CLASSIFIER, crop))[0, 1])
+
+    def read_line(self, crop: Array, flip_score: float) -> tuple[str, float]:
+        is_flipped, orientations = flip_score > FLIPPED_THRESHOLD, (crop, np.rot90(crop, 2).copy())
+        first = self.recognize_line(orientations[is_flipped])
+        if first[1] >= MIN_FLIPPED_SCORE if is_flipped else flip_score <= UPRIGHT_THRESHOLD:
+            return first
+        return max(first, self.recognize_line(orientations[not is_flipped]), key=lambda result: result[1])
 
     def recognize_line(self, crop: Array) -> tuple[str, float]:
         output = self.models[RECOGNIZER](self.create_line_input(RECOGNIZER, crop))

@@ -68,52 +68,60 @@ class _PageEmitter:
     def _read_lines(self, boxes: Value) -> list[Value]:
         g, labels = self.g, self.config.labels
         lines = crops.rotate_vertical_lines(g, boxes)
-        if ocr.CLASSIFIER in self.models:
-            label_ids, scores = self._orient_and_recognize(lines)
-        else:
-            label_ids, scores = self._run_line_model(ocr.RECOGNIZER, lines, self._decode_lines)
+        line_format = self.config.get_line_format(ocr.RECOGNIZER)
+        max_width = g.ReduceMax(crops.locate_crops(g, lines, self.pixels, line_format).padded_widths, keepdims=0)
+        recognize = self._orient_and_recognize if ocr.CLASSIFIER in self.models else self._recognize_lines
+        label_ids, scores = recognize(lines, max_width)
         indices = find_indices(g, (scores >= self.config.text_threshold) & (scores > 0.0))
         text_ids = decoding.join_lines(g, g.Gather(label_ids, indices))
         if decoding.has_right_to_left_labels(labels):
             text_ids, _ = decoding.reorder_characters(g, labels, text_ids)
         return [g.Gather(boxes, indices), g.Gather(scores, indices), decoding.encode_text(g, labels, text_ids)]
 
-    def _orient_and_recognize(self, lines: Value) -> list[Value]:
-        """A line of uncertain orientation is appended once more, flipped, and the higher score decides."""
+    def _orient_and_recognize(self, lines: Value, max_width: Value) -> list[Value]:
+        """A second iteration reads the doubtful lines the other way up, and the higher score decides."""
         g, line_count = self.g, self.g.size(lines, 0)
-        (flip_scores,) = self._run_line_model(ocr.CLASSIFIER, lines, lambda output, _: [output[:, 1]])
+        (flip_scores,) = self._run_line_model(ocr.CLASSIFIER, lines, lambda output: [output[:, 1]])
         is_flipped = flip_scores > ocr.FLIPPED_THRESHOLD
         is_uncertain = (flip_scores > ocr.UPRIGHT_THRESHOLD) & ~is_flipped
-        extra_lines = g.Gather(crops.rotate_corners(g, lines, is_uncertain, 2), find_indices(g, is_uncertain))
-        all_lines = g.concat([crops.rotate_corners(g, lines, is_flipped, 2), extra_lines], 0)
-        label_ids, scores = self._run_line_model(ocr.RECOGNIZER, all_lines, self._decode_lines)
-        indices = g.arange(line_count)
-        extra_indices = g.Where(is_uncertain, count_flags(g, is_uncertain) + (line_count - 1), indices)
-        best_indices = g.Where(g.Gather(scores, extra_indices) > g.Gather(scores, indices), extra_indices, indices)
-        return [g.Gather(label_ids, best_indices), g.Gather(scores, best_indices)]
 
-    def _decode_lines(self, output: Value, max_width: Value) -> list[Value]:
-        """Return each line's label ids, with 0 for blanks, repeats and padding, and its mean character score."""
+        def read_lines(iteration: Value, indices: Value, label_ids: Value, scores: Value) -> list[Value]:
+            oriented_lines = crops.rotate_corners(g, lines, g.Xor(is_flipped, iteration > 0), 2)
+            new_ids, new_scores = self._recognize_lines(g.Gather(oriented_lines, indices), max_width)
+            is_better = new_scores > g.Gather(scores, indices)
+            new_ids = g.Where(is_better[:, None], new_ids, g.Gather(label_ids, indices))
+            label_ids = g.ScatterND(label_ids, indices[:, None], new_ids)
+            scores = g.ScatterElements(scores, indices, new_scores, reduction="max")
+            indices = find_indices(g, is_uncertain | (is_flipped & (scores < ocr.MIN_FLIPPED_SCORE)))
+            return [g.size(indices, 0) > g.const(0), indices, label_ids, scores]
+
+        initial = [g.arange(line_count), g.full([line_count, max_width], 0, INT32), g.full([line_count], 0.0)]
+        return g.Loop(read_lines, initial, condition=g.const(True), count=2)[1:]
+
+    def _recognize_lines(self, lines: Value, max_width: Value) -> list[Value]:
+        """Return the label ids [n, max_width], with 0 for blanks, repeats and padding, and the mean scores."""
         g = self.g
-        label_ids, scores = decoding.decode_steps(g, output)
-        is_character = decoding.find_characters(g, label_ids)
-        total_scores, counts = (
-            g.ReduceSum(terms, [1], keepdims=0)
-            for terms in (g.Where(is_character, scores, 0.0), g.cast(is_character, FLOAT32))
-        )
-        padding = max_width - g.size(label_ids, 1)  # a time step spans at least one column
-        character_ids = g.Pad(g.cast(g.Where(is_character, label_ids, 0), INT32), g.vector([0, 0, 0, padding]))
-        return [character_ids, total_scores / g.Max(counts, 1.0)]
 
-    def _run_line_model(self, role: str, lines: Value, decode: Callable[[Value, Value], list[Value]]) -> list[Value]:
-        """Return the results of `decode(output, the largest input width)`, with one row for each of `lines`."""
+        def decode_lines(output: Value) -> list[Value]:
+            label_ids, scores = decoding.decode_steps(g, output)
+            is_character = decoding.find_characters(g, label_ids)
+            total_scores, counts = (
+                g.ReduceSum(terms, [1], keepdims=0)
+                for terms in (g.Where(is_character, scores, 0.0), g.cast(is_character, FLOAT32))
+            )
+            pads = g.vector([0, 0, 0, max_width - g.size(label_ids, 1)])  # a time step spans at least one column
+            return [g.Pad(g.cast(g.Where(is_character, label_ids, 0), INT32), pads), total_scores / g.Max(counts, 1.0)]
+
+        return self._run_line_model(ocr.RECOGNIZER, lines, decode_lines)
+
+    def _run_line_model(self, role: str, lines: Value, decode: Callable[[Value], list[Value]]) -> list[Value]:
+        """Return the results of `decode` on the model's output, with one row for each of `lines`."""
         g, model, line_format = self.g, self.models[role], self.config.get_line_format(role)
         all_crops = crops.locate_crops(g, lines, self.pixels, line_format)
-        max_width = g.ReduceMax(all_crops.padded_widths, keepdims=0)
 
         def process_batch(indices: Value) -> list[Value]:
             batch = crops.Crops(*(g.Gather(field, indices) for field in all_crops))
-            return decode(model.emit_call(crops.sample_crops(g, self.pixels, batch, line_format))[0], max_width)
+            return decode(model.emit_call(crops.sample_crops(g, self.pixels, batch, line_format))[0])
 
         # A single line stays in a CPU's cache. The classifier is so small that the overhead of a call matters more.
         if model.graph.inputs[0].dims[0] != 1 and (line_format.width_buckets or role == ocr.CLASSIFIER):

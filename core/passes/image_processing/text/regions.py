@@ -6,7 +6,9 @@ from collections.abc import Sequence
 
 from paddlemap.core.builder.builder import Builder
 from paddlemap.core.builder.tensor_builder import Int
+from paddlemap.core.errors import PaddlemapError
 from paddlemap.core.image_tasks.config import MIN_TEXT_SIDE, TaskConfig
+from paddlemap.core.image_tasks.steps import Normalize, Resize
 from paddlemap.core.onnx_ir.graph import Value
 from paddlemap.core.passes.image_processing.text.components import find_components
 from paddlemap.core.passes.image_processing.text.reading_order import sort_boxes
@@ -16,6 +18,12 @@ from paddlemap.core.tensors.dtypes import FLOAT32, INT64
 
 _TOLERANCE = 1e-3  # in pixels, for coordinates that are integers except for rounding error
 _INFINITY = 1e9
+
+
+def check_map_covers_image(config: TaskConfig) -> None:
+    """A box is mapped to the image by a scale alone, which is wrong after a step that crops or pads."""
+    if steps := [step for step in config.steps if not isinstance(step, (Resize, Normalize))]:
+        raise PaddlemapError(f"Text boxes cannot be mapped back through the preprocessing step {steps[0]}.")
 
 
 def emit_text_boxes(
