@@ -1,4 +1,4 @@
-"""Generate docs/api-reference.md from the signatures and docstrings of the public API."""
+"""Generate docs/api-reference.md and docs/options.md from the signatures, docstrings and options of the public API."""
 
 from __future__ import annotations
 
@@ -22,12 +22,20 @@ The public names of `paddlemap` and `paddlemap.testing`. [Python API](python-api
 examples. The builder also has one method for each ONNX operator, which editors complete and type checkers check.
 
 `python scripts/generate_api_reference.py` generates this page."""
+OPTIONS_PATH = PAGE_PATH.with_name("options.md")
+OPTIONS_HEADER = """# Options
+
+Each flag of a command is a keyword of the Python function of the same name. A flag that starts with `--no-` is the
+keyword set to False. An option that nothing would use is an error, which names what it needs.
+
+`python scripts/generate_api_reference.py` generates this page."""
 OPTION_CLASSES = {
     "export": options.ExportOptions,
-    "export_ocr": options.ExportOcrOptions,
-    "inspect": options.InspectOptions,
     "optimize": options.OptimizeOptions,
+    "quantize": options.QuantizeOptions,
+    "export_ocr": options.ExportOcrOptions,
     "verify": options.VerifyOptions,
+    "inspect": options.InspectOptions,
 }
 # A type alias cannot have a docstring.
 ALIAS_DESCRIPTIONS = {
@@ -101,13 +109,27 @@ def format_code(signature: str) -> str:
     return f"```text\n{wrapped}\n```"
 
 
-def format_keywords(options_class: Any) -> str:
-    rows = ["| Keyword | Accepts | Default | Flag |", "| --- | --- | --- | --- |"]
-    for name, option in options_class.get_declarations().items():
-        flag = f"`{option.flag}`: {option.help}" if option.help else ""
-        cells = (f"`{name}`", option.expected, f"`{option.default!r}`", flag)
-        rows.append("| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |")
-    return "\n".join(rows)
+def generate_options_page() -> str:
+    """One table for each group of options. An option that several functions share has one row."""
+    functions_by_option: dict[Any, list[str]] = {}
+    for function_name, options_class in OPTION_CLASSES.items():
+        for option in options_class.get_declarations().values():
+            functions_by_option.setdefault(option, []).append(function_name)
+    rows_by_group: dict[str, list[str]] = {}
+    for option, function_names in functions_by_option.items():
+        flag = f"`{f'{option.flag} {option.metavar}'.strip()}`" if option.help else ""
+        meaning = option.help or option.description
+        cells = (
+            flag,
+            f"`{option.name}`: {option.expected}",
+            meaning[0].upper() + meaning[1:],
+            ", ".join(function_names),
+        )
+        row = "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
+        rows_by_group.setdefault(option.group or "model", []).append(row)
+    header = "| Flag | Keyword | Meaning | Functions |\n| --- | --- | --- | --- |"
+    sections = ("\n".join([f"## {group.capitalize()}\n", header, *rows]) for group, rows in rows_by_group.items())
+    return "\n\n".join((OPTIONS_HEADER, *sections)) + "\n"
 
 
 def iterate_paragraphs(qualified_name: str, value: Any) -> Iterator[str]:
@@ -117,7 +139,7 @@ def iterate_paragraphs(qualified_name: str, value: Any) -> Iterator[str]:
         yield format_code(format_constructor(name, value) if inspect.isclass(value) else format_signature(name, value))
     yield get_description(name, value)
     if name in OPTION_CLASSES:
-        yield format_keywords(OPTION_CLASSES[name])
+        yield "[Options](options.md) lists the keywords."
     for member_name, member in get_public_members(value).items() if inspect.isclass(value) else ():
         yield f"### `{name}.{member_name}`"
         yield format_code(format_signature(member_name, member, is_method=True))
@@ -139,3 +161,4 @@ def generate_page() -> str:
 
 if __name__ == "__main__":
     PAGE_PATH.write_text(generate_page(), "utf-8")
+    OPTIONS_PATH.write_text(generate_options_page(), "utf-8")

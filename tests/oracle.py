@@ -222,7 +222,7 @@ def check(
             for opset in pending:
                 print(f"opset={opset}, dynamic={dynamic_axes}")  # pytest shows the last of these beside a failure
                 try:
-                    paddlemap.export(program, onnx_path, opset=opset, **options)
+                    onnx_path.write_bytes(paddlemap.export(program, opset=opset, **options))  # without fsync
                 except PaddlemapError as error:
                     if refuses and re.search(refuses, str(error)):
                         continue

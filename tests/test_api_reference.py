@@ -15,5 +15,9 @@ def test_api_reference_is_current(script):
     assert script["PAGE_PATH"].read_text("utf-8") == script["generate_page"](), "run scripts/generate_api_reference.py"
 
 
+def test_options_page_is_current(script):
+    assert script["OPTIONS_PATH"].read_text("utf-8") == script["generate_options_page"]()
+
+
 def test_every_public_member_has_a_docstring(script):
     assert script["find_undocumented_names"]() == []

@@ -71,14 +71,14 @@ class ExportOptions(LoweringOptions, VerificationOptions, OptimizeOptions):
     """The keywords of `export`."""
 
     implied_names = ("export",)
-    input_spec: InputSpecs = InputSpecs()
+    input_spec: InputSpecs = InputSpecs(description="the inputs of a live Layer")
     verify: Boolean = Boolean("compare with Paddle first, and write only if they agree", group=VERIFICATION)
 
 
 class ExportOcrOptions(OcrOptions, PluginOptions):
     """The keywords of `export_ocr`."""
 
-    progress: Callback = Callback()
+    progress: Callback = Callback(description="receives the name of each stage")
     verify: Boolean = Boolean(
         "compare with Paddle and OpenCV first, and write only if they agree", group=VERIFICATION, needs=("images",)
     )

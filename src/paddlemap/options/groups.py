@@ -46,7 +46,7 @@ class ModelOptions(PluginOptions):
         "NAME=1,3,H,W",
         is_recorded=True,
     )
-    progress: Callback = Callback()
+    progress: Callback = Callback(description="receives the name of each stage")
 
 
 class PaddleModelOptions(ModelOptions):
@@ -135,7 +135,12 @@ class VerificationOptions(SampleOptions, PaddleModelOptions):
 
 
 class GraphOptions(TargetOptions):
-    opset: Integer = Integer("use exactly this opset, or refuse", "N", group=RUNTIME, is_recorded=True)
+    opset: Integer = Integer(
+        "use exactly this opset, or refuse (default: 17, or the lowest higher one that the model needs)",
+        "N",
+        group=RUNTIME,
+        is_recorded=True,
+    )
     inputs: Names = Names(
         "extract the subgraph that starts at these tensors",
         "A,B",
@@ -152,7 +157,7 @@ class GraphOptions(TargetOptions):
     )
     rename: Renames = Renames("rename a tensor; repeatable", "OLD=NEW", group=EDITS, is_recorded=True)
     partition: Boolean = Boolean("write the accelerator's and the host's parts, and a manifest", group=RUNTIME)
-    data_name: Name = Name()
+    data_name: Name = Name(description="the name of the external data file of a model over 2 GB")
 
 
 class PassOptions(GraphOptions):
@@ -183,7 +188,7 @@ class NmsOptions(Options):
 
 
 class LoweringOptions(NmsOptions):
-    min_opset: Integer = Integer(is_recorded=True)
+    min_opset: Integer = Integer(description="the lowest opset to use", group=RUNTIME, is_recorded=True)
     preprocess: Boolean = Boolean(
         "take one uint8 RGB image, and preprocess it in the graph", group=EDITS, excludes=("verify !images",)
     )

@@ -51,12 +51,14 @@ class Option[Accepted, Stored]:
         *,
         group: str = "",
         flag: str = "",
+        description: str = "",  # of a keyword that has no flag
         needs: Sequence[str] = (),
         excludes: Sequence[str] = (),
         is_input: bool = False,
         is_recorded: bool = False,
     ) -> None:
         self.help, self.metavar, self.group, self.flag = help, metavar, group, flag
+        self.description = description
         self.needs, self.excludes, self.is_input, self.is_recorded = needs, excludes, is_input, is_recorded
 
     def __set_name__(self, owner: type, name: str) -> None:

@@ -56,7 +56,9 @@ def check_file(
                     _raise_failure(runner, failure, node, None)
             elif runner and (failure := reference.find_failure(runner, path)):
                 options.progress("finding the cause")
-                _raise_failure(runner, failure, *_find_cause(runner, source, plan, path, reference))
+                _raise_failure(
+                    runner, failure, *_find_cause(runner, source, plan, path, reference.reduce_cases(runner, path))
+                )
     except NotCheckedError as error:
         return RuntimeCheck(name, "skipped", escape_control_characters(error))
     if runner and not runner.computes:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -28,7 +28,8 @@ class Reference:
 
     def __init__(self, runner: Runner, path: Path, cases: Sequence[Case], tolerance: Tolerance) -> None:
         self.runner, self.path, self.cases, self.tolerance = runner, path, cases, tolerance
-        self._get_trials: Callable[[int], list[list[Array]]] = cache(self._run_trials)
+        self._trials: dict[tuple[int, int, bool], list[list[Array]]] = {}
+        self.failed_case_index = len(cases) - 1  # of the last failure that was found
 
     def find_failure(self, runner: Runner, path: Path, **settings: bool) -> str | None:
         """Run the file `path` on every case in one session. Describe the first error or mismatch."""
@@ -37,15 +38,22 @@ class Reference:
             runner.load_file(path, self.cases[0].feed, **settings)
         except PaddlemapError as error:
             return str(error)
-        for case in self.cases if runner.computes else ():
+        for index, case in enumerate(self.cases if runner.computes else ()):
             try:
                 all_outputs.append(runner.run_feed(case.feed))
             except PaddlemapError as error:
+                self.failed_case_index = index
                 return f"On {case.description}: {error}"
         for index, outputs in enumerate(all_outputs):
             if mismatch := self.find_mismatch(index, outputs):
+                self.failed_case_index = index
                 return f"On {self.cases[index].description}, {mismatch}."
         return None
+
+    def reduce_cases(self, runner: Runner, path: Path) -> Reference:
+        """Return the reference for only the case on which `path` has just failed, unless it needs the earlier runs."""
+        reduced = Reference(self.runner, self.path, [self.cases[self.failed_case_index]], self.tolerance)
+        return reduced if len(self.cases) > 1 and reduced.find_failure(runner, path) else self
 
     def find_mismatch(self, case_index: int, outputs: Sequence[Array]) -> str | None:
         expected_outputs = self.cases[case_index].expected
@@ -57,28 +65,28 @@ class Reference:
             actual = _normalize_output(actual, expected)
             if (difference := self.tolerance.compare("", actual, expected, is_saturated=True)).passed:
                 continue
-            errors = self._measure_errors(actual, expected)
-            trials = [_normalize_output(trial[index], expected) for trial in self._get_trials(case_index)]
-            # Noise that turns finite values into NaN says nothing about rounding.
-            trials = [
-                trial
-                for trial in trials
-                if not (is_float_array(trial) and np.isnan(trial).any() > np.isnan(expected).any())
-            ]
-            limits = np.max([self._measure_errors(trial, expected) for trial in [expected, *trials]], axis=0)
-            if (errors > _ERROR_MARGIN * limits).any():
+            errors, limits = self._measure_errors(actual, expected), self._measure_errors(expected, expected)
+            for trial in self._iterate_trials(case_index):
+                perturbed = _normalize_output(trial[index], expected)
+                # Noise that turns finite values into NaN says nothing about rounding.
+                if not is_float_array(perturbed) or np.isnan(perturbed).any() <= np.isnan(expected).any():
+                    limits = np.maximum(limits, self._measure_errors(perturbed, expected))
+                if (errors <= _ERROR_MARGIN * limits).all():
+                    break
+            else:
                 return f"the output {difference._replace(name=read_signature(self.path)[1][index].name)}"
         return None
 
-    def _run_trials(self, case_index: int) -> list[list[Array]]:
-        trials = []
-        for is_negated in (False, True):
-            path = write_perturbed_model(self.path, _NOISE_RATIO * self.tolerance.relative, is_negated)
-            try:
-                trials += self.runner.run_file(path, [self.cases[case_index].feed] * _TRIAL_COUNT)
-            except PaddlemapError:  # the noise changed a shape that the model depends on
-                continue
-        return trials
+    def _iterate_trials(self, case_index: int) -> Iterator[list[Array]]:
+        """Yield the outputs with noise. The first trial usually explains a near-tie, so each runs only on demand."""
+        for seed, is_negated in itertools.product(range(_TRIAL_COUNT), (False, True)):
+            if (key := (case_index, seed, is_negated)) not in self._trials:
+                path = write_perturbed_model(self.path, _NOISE_RATIO * self.tolerance.relative, seed, is_negated)
+                try:
+                    self._trials[key] = self.runner.run_file(path, [self.cases[case_index].feed])
+                except PaddlemapError:  # the noise changed a shape that the model depends on
+                    self._trials[key] = []
+            yield from self._trials[key]
 
     def _measure_errors(self, actual: Array, expected: Array) -> Array:
         """Return several sizes of the error, each 0 within the tolerance. The last three ignore the order of rows."""

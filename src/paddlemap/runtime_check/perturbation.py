@@ -25,14 +25,16 @@ _ROUNDING_OPS = frozenset(
     "Tanh".split()
 )
 _ORDERING_OPS = ("ArgMax", "ArgMin", "TopK")
+_SEED_STRIDE = 1 << 20  # each node has a seed of its own
 _TIE_BREAKER = 1e-20  # separates the zeros of a Relu
 
 
-def write_perturbed_model(path: Path, relative_noise: float, is_negated: bool) -> Path:
+def write_perturbed_model(path: Path, relative_noise: float, seed: int, is_negated: bool) -> Path:
     """Write the model beside `path`, where its external data is."""
     model = onnx.load(path, load_external_data=False)
     float_names = find_tensors_of_type(model, TensorProto.FLOAT)
     perturber = _Perturber(float_names, {value.name for value in model.graph.input}, relative_noise, is_negated)
+    perturber.seed = seed * _SEED_STRIDE
     perturber.perturb_graph(model.graph)
     perturbed_path = path.with_name(f"{path.name}.perturbed.onnx")
     perturbed_path.write_bytes(model.SerializeToString())

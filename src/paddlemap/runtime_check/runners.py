@@ -105,7 +105,9 @@ def _load_reference(path: Path, _: Feed, rounds_float16: bool = False) -> Model:
         run_model = (
             float16_rounding.load_with_rounding(path)
             if rounds_float16
-            else partial(create_session(path, optimize=False).run, None)
+            else partial(
+                create_session(path, optimize=False, config={"session.intra_op.allow_spinning": "0"}).run, None
+            )
         )
     return loading.translate_errors("onnxruntime", "run", path)(run_model)
 
