@@ -176,7 +176,6 @@ register_target(
             ),
             (
                 exponentials.avoid_softplus_overflow,
-                kernel_faults.refine_small_tanh,
                 kernel_faults.normalize_negative_indices,
                 kernel_faults.extend_empty_reduction,
                 kernel_faults.compare_booleans_as_integers,

@@ -11,18 +11,6 @@ from paddlemap.core.onnx_ir.graph import Node, Value
 from paddlemap.core.passes.infrastructure.rewriter import Rewriter, rewrite_rule
 from paddlemap.core.tensors import dimensions, dtypes
 
-_TANH_SERIES_LIMIT = 0.03  # below it, x - x**3 / 3 is within a float32 ULP of tanh(x)
-
-
-@rewrite_rule("Tanh")
-def refine_small_tanh(rewriter: Rewriter, node: Node) -> Value | None:
-    """Tanh(x) * y  =>  a series near 0, for a kernel whose error is absolute"""
-    g, x, consumer = rewriter.g, node.get_input(0), rewriter.get_only_consumer(node.output)
-    if consumer is not None and consumer.op != "Mul":  # a sum, as in GELU, keeps only the absolute error
-        return None
-    clipped_x = g.Clip(x, -_TANH_SERIES_LIMIT, _TANH_SERIES_LIMIT)
-    return (g.Tanh(x) - g.Tanh(clipped_x)) + (clipped_x - clipped_x * clipped_x * clipped_x / 3)
-
 
 @rewrite_rule("Less")
 def replace_less_with_greater(rewriter: Rewriter, node: Node) -> Value | None:

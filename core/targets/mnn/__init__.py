@@ -51,7 +51,6 @@ register_target(
             decompose_unsupported_operators,
             (
                 exponentials.avoid_softplus_overflow,
-                kernel_faults.refine_small_tanh,
                 kernel_faults.normalize_negative_indices,
                 elementwise.cast_to_bool_by_comparison,
                 elementwise.decompose_computed_clip,

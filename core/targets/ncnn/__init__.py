@@ -29,7 +29,6 @@ register_target(
             (
                 exponentials.avoid_softplus_overflow,
                 exponentials.decompose_log_softmax,
-                kernel_faults.refine_small_tanh,
                 replace_automatic_padding,
                 layers.avoid_power_of_zero,
                 layers.add_layer_norm_bias,

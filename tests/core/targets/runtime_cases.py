@@ -27,7 +27,6 @@ _SIZE = "s = Shape(dynamic_x) size = Cast <to = 1> (s) "
 # A name may end with a variant after a colon. An input whose name starts with "dynamic" has dynamic dimensions.
 RUNTIME_CASES = {
     "avoid_softplus_overflow": ("opencv", "y = Softplus(x)", {"x": FINITE_FLOATS}, {}),
-    "refine_small_tanh": ("mnn", "y = Tanh(x)", {"x": random_floats(8) * np.float32(1e-7)}, {}),
     "replace_less_with_greater": ("mnn", "y = Less(x, b)", _SHIFTED_SPECIAL_FLOATS, {}),
     "restore_integer_quotients": (
         "openvino",
