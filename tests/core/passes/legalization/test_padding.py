@@ -1,10 +1,16 @@
 """Models with region proposals keep Paddle's results when every data-dependent dimension is padded."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
 
 import paddlemap
+from paddlemap.api.options import ExportOptions
+from paddlemap.compiler.paddle_source import PaddleSource
+from paddlemap.compiler.plan import create_plan
+from paddlemap.core.readers.paddle.locate import locate_model
 from tests.mappers.detection.test_detection import multiclass_nms, ops, random_boxes, random_scores
 from tests.oracle import create_feed, paddle, random_floats, run_onnx, run_paddle, save_model
 
@@ -83,3 +89,15 @@ def test_static_nms_refuses_what_it_cannot_pad(build_model, is_dynamic, message,
     program = save_model(build_model, INPUTS, tmp_path, [is_dynamic and [0]] * 3 + [False] * 2)
     with pytest.raises(paddlemap.PaddlemapError, match=message):
         paddlemap.export(program, static_nms=True)
+
+
+def test_padding_is_a_pass_whose_failure_is_reported(tmp_path):
+    program = save_model(detect_objects, INPUTS, tmp_path)
+    paddlemap.export(program, target="mnn", dump_passes=tmp_path / "dumps")
+    assert (tmp_path / "dumps" / "01-pad_proposals.onnx").exists()
+    program = save_model(generate_proposals, INPUTS, tmp_path, [[0]] * 3 + [False] * 2)
+    for disabled_names, reasons in ([], ["are dynamic"]), (["pad_proposals"], []):
+        plan = create_plan(ExportOptions(target="mnn", disable_pass=disabled_names))
+        with locate_model(program) as files:
+            findings = PaddleSource(files).compile(plan).list_findings()
+        assert [re.search("are dynamic", x.reason)[0] for x in findings if x.op == "pad_proposals"] == reasons
