@@ -13,7 +13,7 @@ import onnx
 from onnx import ModelProto, TensorProto, numpy_helper
 
 from paddlemap.core.errors import PaddlemapError, Unsupported, escape_control_characters
-from paddlemap.core.files.atomic_write import check_replaceable, save_atomically
+from paddlemap.core.files.atomic_write import check_replaceable, create_write_error, save_atomically
 from paddlemap.core.onnx_format.wire import encode_field_header
 from paddlemap.core.onnx_ir.graph import Value
 from paddlemap.core.ops.inference import infer_with_onnx
@@ -72,6 +72,19 @@ def write_model(proto_builder: ModelProtoBuilder, path: Path, data_name: str | N
     return save_atomically(
         path, partial(_write_references, proto_builder), partial(_write_data, proto_builder), data_name=data_name
     )
+
+
+def write_temporary_file(proto_builder: ModelProtoBuilder, path: Path) -> Path:
+    """Write a new file that is only run, so it need not reach the disk."""
+    if not _is_within_protobuf_limit(proto_builder):
+        write_model(proto_builder, path)
+        return path
+    try:
+        with path.open("wb") as file:
+            _write_inline(proto_builder, file)
+    except OSError as error:
+        raise create_write_error(path, f"{error.strerror}. Set TMPDIR to a directory with free space.") from error
+    return path
 
 
 def serialize_model(proto_builder: ModelProtoBuilder) -> bytes:

@@ -16,7 +16,8 @@ from paddlemap.core.onnx_format.graph_protos import get_metadata
 
 CLASSIFIER = str(Path(__file__).parents[2] / "examples" / "classifier")
 TWO_LAYERS = """<ir_version: 8, opset_import: ["": 17]>
-g (float[2, 4] x) => (float[2, 4] y) {{ {prefix} [first] h = MatMul({input}, a)\n r = Relu(h)\n [second] y = MatMul(r, b) }}"""
+g (float[2, 4] x) => (float[2, 4] y) {{
+{prefix} [first] h = MatMul({input}, a)\n r = Relu(h)\n [second] y = MatMul(r, b) }}"""
 
 
 @pytest.fixture(autouse=True)

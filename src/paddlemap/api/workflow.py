@@ -109,8 +109,7 @@ def write_compilation(
     model_writer.check_model(proto_builder)
 
     def write_file(directory: Path) -> Path:
-        model_writer.write_model(proto_builder, directory / _TEMPORARY_NAME)
-        return directory / _TEMPORARY_NAME
+        return model_writer.write_temporary_file(proto_builder, directory / _TEMPORARY_NAME)
 
     fields = _run_checks(compilation, findings, write_file, check, verify)
     options.progress("writing")

@@ -18,8 +18,7 @@ from paddlemap.core.writer.serializer import ModelProtoBuilder
 @contextmanager
 def write_temporary_model(proto_builder: ModelProtoBuilder) -> Iterator[Path]:
     with create_temporary_directory() as directory:
-        model_writer.write_model(proto_builder, directory / "export.onnx")
-        yield directory / "export.onnx"
+        yield model_writer.write_temporary_file(proto_builder, directory / "export.onnx")
 
 
 def find_faulty_pass(
