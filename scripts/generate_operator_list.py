@@ -23,6 +23,10 @@ at run time, may need a higher one; the export then takes it, or names it if you
 Infinities, an empty batch and an input smaller than a pooling window give Paddle's result on ONNX Runtime, or an error
 at run time. float64 is computed in float64; recurrent layers, NMS and `erfinv` reject it.
 
+The operators `NAME_grad` and `NAME_double_grad` are the first and second derivatives that `paddle.grad` leaves in a
+program. Where there is none, at a bound of `clip` or a tie in `max` or `maximum`, a `.json` model gets Paddle 3.3's
+value and a `.pdmodel` Paddle 2.6's.
+
 A result can differ from Paddle's in these cases:
 
 | Case | Reason |
@@ -31,6 +35,7 @@ A result can differ from Paddle's in these cases:
 | NaN in max pooling, `maxout`, infinity norms and NMS, and in Paddle 2's `max`, `min`, `maximum` and `minimum` | Paddle defines no result: it depends on the position of the NaN, or on the kernel. |
 | Random numbers, also with a seed | Paddle's CPU and GPU kernels draw different numbers. |
 | `roi_align` with `aligned` and no `sampling_ratio`, of a box without area | Paddle's CPU kernel gives NaN. Its GPU kernel gives 0, as the export does. |
+| The gradient of `gather` along an axis other than 0, in Paddle 2.6 | Its CPU kernel repeats the first row. The export gives the derivative, as Paddle 3 does. |
 | `relu` of NaN | Paddle gives 0 and ONNX Runtime gives NaN. A guard would keep runtimes from fusing `relu` into convolutions. |
 | Max pooling of a window in which a convolution or a matmul gave only -inf | Paddle gives -3.4e38 and ONNX Runtime that or -inf. Other sources of -inf, such as masks, are guarded. |
 

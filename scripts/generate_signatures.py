@@ -25,6 +25,7 @@ TABLE_DIRECTORY = Path(__file__).parent.parent / "core" / "paddle_ir"
 TRAINING_ONLY = re.compile(
     r"_grad(_|$|2)|_xpu_?$|_sp_?$|_sr_?$|^(c_|push_|pull_|sparse_|distributed_|partial_(all|send|recv))"
 )
+NOT_A_GRADIENT = re.compile(r"^(?!.*_grad$)|_triple_grad$|^(c_|fused_|moe_)")
 METADATA_ATTRIBUTES = {"op_role", "op_role_var", "op_namescope", "op_callstack", "op_device", "with_quant_attr"}
 
 
@@ -64,12 +65,12 @@ def parse_cpp_defaults(declaration: str) -> dict[str, Any]:
     return defaults
 
 
-def read_current_signatures(library: ctypes.CDLL) -> dict[str, Any]:
+def read_current_signatures(library: ctypes.CDLL, excluded: re.Pattern[str] = TRAINING_ONLY) -> dict[str, Any]:
     signatures = {}
     for header in sorted(Path(paddle.__file__).parent.glob("include/paddle/fluid/pir/dialect/operator/ir/*_op.h")):
         for declaration in header.read_text().split("\nclass ")[1:]:
             name_match = re.match(r'\s*(?:\w+_API\s+)?(\w+)\s*:.*?return\s+"pd_op\.(\w+)"', declaration, re.DOTALL)
-            if not name_match or TRAINING_ONLY.search(name_match[2]):
+            if not name_match or excluded.search(name_match[2]):
                 continue
             get_op_info = getattr(
                 library, f"_ZN6paddle7dialect{len(name_match[1])}{name_match[1]}9GetOpInfoB5cxx11Ev", None
@@ -144,6 +145,7 @@ def main() -> None:
         return
     library = ctypes.CDLL(paddle.base.libpaddle.__file__)
     (TABLE_DIRECTORY / "current_ops.tsv").write_text(format_rows(read_current_signatures(library)))
+    (TABLE_DIRECTORY / "gradient_ops.tsv").write_text(format_rows(read_current_signatures(library, NOT_A_GRADIENT)))
     (TABLE_DIRECTORY / "legacy_ops.tsv").write_text(format_rows(read_legacy_signatures(library, sys.argv[1])))
 
 

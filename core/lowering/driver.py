@@ -21,6 +21,8 @@ from paddlemap.core.paddle_ir.program import Block, Op, Port, Program, Var, flat
 from paddlemap.core.tensors import dimensions
 from paddlemap.core.tensors.dimensions import Shape
 
+_NO_DERIVATIVE = "this derivative is not mapped; compute it from plain operators in the model"
+
 
 class Opsets(NamedTuple):
     """The opset to try first, and the highest that the user or the target allows."""
@@ -216,7 +218,8 @@ class _Lowering:
     def _select_method(self, op: Op, entry: Registration | None = None) -> tuple[Mapper, Callable[..., Any]]:
         entry = entry or self.registry.get(op.name)
         if entry is None:
-            raise Unsupported(self.registry.unmapped.get(op.name) or NO_MAPPER)
+            is_gradient = op.name.endswith("_grad")
+            raise Unsupported(self.registry.unmapped.get(op.name) or (_NO_DERIVATIVE if is_gradient else NO_MAPPER))
         if "lod_after" in op.attrs:
             raise Unsupported(
                 f"it depends on whether its input has a LoD, which is not known after {op.attrs['lod_after']}; "

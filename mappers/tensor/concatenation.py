@@ -12,6 +12,7 @@ from paddlemap.mappers.common.indices import fold_around_axis, unfold_around_axi
 class Concat(Mapper):
     """Paddle skips an empty input, even if its other dimensions or its rank do not match."""
 
+    ignores = ("num", "sections")  # in Paddle 2, the gradient of a split keeps its attributes
     moves_data = True
 
     def opset7(self, g: Builder, x: list[Value], axis: Int) -> Value:

@@ -69,6 +69,7 @@ class _Reader:
         self.lod_levels: dict[Var, int] = {}
         self.has_lod = False
         self._pending_blocks = dict(enumerate(blocks))
+        self._shape_sources: dict[Var, list[Var]] = {}
         self._scopes: dict[int, ChainMap[bytes, Var]] = {}
         self._attributes: dict[bytes, tuple[str, int, Any]] = {}
         self._types: dict[bytes, tuple[int, dtypes.DType | None, tuple[int, ...] | None, int]] = {}
@@ -114,6 +115,10 @@ class _Reader:
             {port.name.decode(): [find_var(name) for name in names] for port in ports if (names := port.vars)}
             for ports in (entry.inputs, entry.outputs)
         )
+        if "XShape" in outputs and "X" in inputs:  # it records the shape of X for the gradient operator
+            self._shape_sources[outputs["XShape"][0]] = inputs["X"]
+        elif "XShape" in inputs and inputs["XShape"][0] in self._shape_sources:
+            inputs["X"] = self._shape_sources[inputs.pop("XShape")[0]]
         attrs: dict[str, Any] = {}
         callstack = None
         for encoded in entry.attrs:

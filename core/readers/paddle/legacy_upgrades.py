@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from paddlemap.core.paddle_ir.program import Op, Port, Var
 from paddlemap.core.paddle_ir.signatures import LegacySignature, Signature, get_legacy_signature, get_signature
+from paddlemap.core.readers.paddle.gradients import upgrade_gradient
 from paddlemap.core.tensors import dtypes
 
 # Paddle 1 operators that differ from their successors only in lacking the XShape output.
@@ -61,6 +62,12 @@ class _UpgradePlan(NamedTuple):
 def upgrade_op(op_type: str, inputs: dict[str, list[Var]], attrs: dict[str, Any], outputs: dict[str, list[Var]]) -> Op:
     op_type = _ALIASES.get(op_type, op_type)
     plan = _get_upgrade_plan(op_type)
+    if op_type.endswith("_grad") and (
+        gradient := upgrade_gradient(
+            op_type, inputs, outputs, lambda name, ports: upgrade_op(name, ports, attrs, {}), _rename_port
+        )
+    ):
+        return gradient
     if plan is None:
         op = Op(
             op_type,
@@ -90,6 +97,11 @@ def upgrade_op(op_type: str, inputs: dict[str, list[Var]], attrs: dict[str, Any]
     if change := _CHANGES.get(op_type, _upgrade_reduce if op_type.startswith("reduce_") else None):
         change(op)
     return op
+
+
+def _rename_port(op_type: str, port: str) -> str:
+    plan = _get_upgrade_plan(op_type)
+    return (plan and plan.renamed.get(port)) or _convert_to_snake_case(port)
 
 
 def get_current_name(op_type: str) -> str:

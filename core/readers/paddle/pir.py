@@ -11,6 +11,7 @@ from typing import Any
 from paddlemap.core.errors import PaddlemapError
 from paddlemap.core.paddle_ir.program import MAX_NESTING, Block, Op, Port, Program, Var, flatten_ports
 from paddlemap.core.paddle_ir.signatures import get_signature
+from paddlemap.core.readers.paddle.gradients import remove_saved_results
 from paddlemap.core.tensors import dtypes
 
 NEWEST_VERSION = 4  # written by Paddle 3.3
@@ -156,6 +157,7 @@ class _Reader:
                 results[op_signature.results.index(result)] = inputs[target]
             if name in ("assign_value", "assign_out"):
                 inputs.pop("output", None)
+            remove_saved_results(op)
         elif kind in ("1.if", "1.while"):
             self._attach_blocks(op, operands, [self.read_block(region, depth + 1) for region in entry["regions"]])
         elif kind == "1.select_input":

@@ -1,0 +1,1 @@
+"""The gradient operators that `paddle.grad` leaves in an inference program."""
