@@ -91,12 +91,12 @@ def test_assert_close_matches_each_row_once_in_any_order():
 def test_check_retries_opsets_and_detects_wrong_exports(monkeypatch):
     requested_opsets = []
 
-    def export_stub(program, out, opset, op="Relu", shape="N, M"):
+    def export_stub(program, opset, op="Relu", shape="N, M"):
         requested_opsets.append(opset)
         if opset and opset < 11:
             raise NeedsOpset(11)
         text = f'<ir_version: 8, opset_import: ["": 13]> g (float[N, M] x0) => (float[{shape}] y) {{ y = {op}(x0) }}'
-        onnx.save(onnx.parser.parse_model(text), out)
+        return onnx.parser.parse_model(text).SerializeToString()
 
     monkeypatch.setitem(vars(paddlemap), "export", export_stub)
     relu = paddle.nn.functional.relu

@@ -233,7 +233,8 @@ def test_tensor_mismatch_fails_unless_rounding_or_min_agreement(
     "options",
     [
         {"images": "."},
-        {"verify": True, "runtime": "opencv"},
+        {"runtime": "opencv"},
+        {"verify": True, "runtime": "rknn"},
         {"verify": True, "preprocess": True},
         {"verify": True, "images": ".", "min_agreement": 99},
         {"verify": True, "images": ".", "report": "model.json"},

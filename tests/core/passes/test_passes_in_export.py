@@ -179,6 +179,7 @@ ONNX_CASES = {
     ),
 }
 TESTED_ELSEWHERE = {
+    "pad_proposals",  # with the padding
     "prevent_runtime_weight_quantization",  # with the quantization mappers
     "avoid_int8_matmul_saturation",  # with the quantization mappers
     "make_expand_rank_static",  # with the OpenVINO target

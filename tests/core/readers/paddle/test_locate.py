@@ -31,13 +31,13 @@ def test_locate_accepts_file_prefix_or_directory(tmp_path, monkeypatch, format, 
     for unrelated_name in ("inference.yml", "config.json", "._inference.pdmodel", "inference.pdiparams.info"):
         Path("det", unrelated_name).write_text('{"labels": []}')
     expected = (program, format, Path("det/inference.pdiparams"), Path("det/inference.yml"), "det")
-    assert find_model_files(model_path.format(program.suffix)) == expected
+    assert find_model_files(model_path.format(program.suffix))[:5] == expected
 
 
 def test_prefix_with_dots_is_the_name(tmp_path):
     write_bias_model(tmp_path / "net")
     program = write_bias_model(tmp_path / "net.v2")
-    assert find_model_files(tmp_path / "net.v2") == (program, "pir", tmp_path / "net.v2.pdiparams", None, "net.v2")
+    assert find_model_files(tmp_path / "net.v2")[:5] == (program, "pir", tmp_path / "net.v2.pdiparams", None, "net.v2")
 
 
 @pytest.mark.parametrize("names", [("__model__", "__params__"), ("model", "params"), ("M.PDMODEL", "M.PDIPARAMS")])
