@@ -26,6 +26,7 @@ def _constrain_top_k_dtype(status: str, dtype_names: str, reason: str, suggestio
 register_target(
     Target(
         "ascend",
+        int8_format="ascend",
         opsets=range(9, 19),
         # The reductions' parsers stop at opset 17.
         avoid=frozenset({"Loop", "NonMaxSuppression", "ReduceL1", "ReduceL2"}),

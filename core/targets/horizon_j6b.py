@@ -65,6 +65,7 @@ def _list_integer_constraints(ranges: RangeAnalysis) -> list[TargetConstraint]:
 register_target(
     Target(
         "horizon-j6b",
+        int8_refusal="It runs QuantizeLinear on the CPU. Export in float32, and let hb_compile calibrate the file.",
         opsets=range(10, 20),
         index_dtype="int32",
         avoid=frozenset(_AVOIDED.split()),

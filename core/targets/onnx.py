@@ -39,6 +39,7 @@ def select_portable_forms(graph: Graph, g: Builder) -> bool:
 register_target(
     Target(
         "onnx",
+        int8_format="onnxruntime",
         legalizations=[
             avoid_int8_matmul_saturation,
             select_portable_forms,

@@ -155,6 +155,7 @@ register_target(
     Target(
         "opencv",
         runtime="opencv",
+        int8_format="uint8",
         opsets=range(11, 22),
         avoid=frozenset({"GRU.activations", "LSTM.activations", "Trilu"}),
         pads_proposals=True,

@@ -87,6 +87,8 @@ class Target(NamedTuple):
     pads_proposals: bool = False  # it mishandles the data-dependent shapes that follow region proposals
     runtime: str | ModelLoader | None = None  # a built-in runtime's name, or a function, to check each export on
     capabilities: PathLike | None = None  # a table that `paddlemap measure-target` wrote
+    int8_format: str = "symmetric"  # where `quantize` puts its nodes: a key of int8_formats.FORMATS
+    int8_refusal: str = ""  # if it takes no quantized ONNX file: how to quantize instead
 
     @property
     def has_constraints(self) -> bool:

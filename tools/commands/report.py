@@ -65,14 +65,16 @@ def _show_tuning(result: TuningResult) -> None:
 
 def _show_quantization(report: QuantizationReport, weight_bytes: int) -> None:
     console.print_message(
-        f"{report.int8_layer_count} layers run in {'dynamic ' * report.is_dynamic}int8. In float32 stay "
-        f"{report.sensitive_layer_count} for accuracy and {report.slow_layer_count} for speed.",
-        "" if report.int8_layer_count else "yellow",
+        f"{report.int8_layer_count} layers run in {'dynamic ' * report.is_dynamic}int8, with "
+        f"{report.int8_work_share:.0%} of the multiply-adds. In float32 stay {report.sensitive_layer_count} for "
+        f"accuracy and {report.slow_layer_count} for speed."
     )
-    if report.agreement is None:
+    if report.accuracy is None:
         console.print_message("The accuracy was not measured. Give --data to check it.", "yellow")
     else:
-        console.print_message(f"Agreement: {report.agreement:.2%} on {report.sample_count} samples ({report.metric}).")
+        console.print_message(report.accuracy.describe())
+    if report.has_generated_samples:
+        console.print_message("The samples were random tokens. Give --data to check on real ones.", "yellow")
     speed = "" if report.speedup is None else f"{report.speedup:.2f} times as fast on this machine; "
     sizes = (
         f"{console.format_size(weight_bytes)} of weights instead of {console.format_size(report.float_weight_bytes)}"

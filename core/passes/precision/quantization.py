@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,10 @@ import numpy as np
 from paddlemap.core.builder.builder import Builder
 from paddlemap.core.onnx_ir.graph import Graph, Node, Value
 from paddlemap.core.ops.inference import Type
-from paddlemap.core.passes.precision.int8_weights import QuantizedWeight, is_depthwise, is_quantizable, quantize_weight
+from paddlemap.core.passes.infrastructure.convolution_matching import create_named_constant
+from paddlemap.core.passes.infrastructure.rewriter import Rewriter
+from paddlemap.core.passes.precision.int8_formats import QuantizationFormat
+from paddlemap.core.passes.precision.int8_weights import QuantizedWeight, is_matmul
 from paddlemap.core.tensors import dimensions
 from paddlemap.core.tensors.dtypes import FLOAT32, INT8, INT32, UINT8, Array
 
@@ -19,7 +22,9 @@ from paddlemap.core.tensors.dtypes import FLOAT32, INT8, INT32, UINT8, Array
 _SCALE_PRESERVING_OPS = frozenset({"Flatten", "MaxPool", "Reshape", "Split", "Transpose"})
 # Runtimes have 8-bit kernels for these, if every operand is quantized.
 _REQUANTIZING_OPS = frozenset({"Add", "Concat", "Mul", "Sigmoid", "LeakyRelu", "HardSwish", "GlobalAveragePool"})
-_CLAMPING_OPS = ("Relu", "Clip")
+_CLAMPING_OPS = frozenset({"Relu", "Clip"})
+_MAX_BIAS = 2**30
+_HARD_SWISH_KNEE = 3  # HardSwish is 0 below its negation, and the identity above it
 
 
 class Statistics(NamedTuple):
@@ -27,17 +32,6 @@ class Statistics(NamedTuple):
 
     low: float
     high: float
-    channel_means: Array | None  # of a layer's input, along the axis that its weight contracts
-
-
-class QuantizationFormat(NamedTuple):
-    is_symmetric: bool  # int8 activations with a zero point of 0, instead of uint8
-    weight_limit: int  # the largest magnitude of a quantized weight
-
-
-# Without VNNI, x86 adds pairs of uint8 * int8 products in 16 bits, which only weights up to 64 cannot saturate.
-CPU_FORMAT = QuantizationFormat(is_symmetric=False, weight_limit=64)
-ACCELERATOR_FORMAT = QuantizationFormat(is_symmetric=True, weight_limit=127)
 
 
 class _Scale(NamedTuple):
@@ -49,65 +43,63 @@ def quantize_statically(
     graph: Graph,
     g: Builder,
     statistics: Mapping[Value, Statistics],
-    is_selected: Callable[[Node], bool],
+    weights: Mapping[Node, QuantizedWeight],
     quantization_format: QuantizationFormat,
 ) -> None:
-    """Convert the quantizable layers that `is_selected` accepts and whose operand and result have `statistics`."""
-    layers = [
-        node
-        for node in graph.nodes
-        if is_quantizable(node) and node.get_input(0) in statistics and node.output in statistics and is_selected(node)
-    ]
-    _StaticQuantizer(graph, g, statistics, set(layers), quantization_format).convert_graph()
+    """Convert the layers in `weights`, whose first input and output must have `statistics`."""
+    _StaticQuantizer(graph, g, statistics, weights, quantization_format).convert_graph()
+
+
+def _preserves_scale(node: Node) -> bool:
+    is_nearest_resize = node.op == "Resize" and node.attrs.get("mode", "nearest") == "nearest"
+    return (node.op in _SCALE_PRESERVING_OPS and (node.op != "MaxPool" or len(node.outputs) == 1)) or (
+        is_nearest_resize and node.attrs.get("coordinate_transformation_mode") != "tf_crop_and_resize"
+    )
+
+
+def _has_int8_kernel(node: Node) -> bool:
+    return not node.domain and (_preserves_scale(node) or node.op in _REQUANTIZING_OPS | _CLAMPING_OPS)
 
 
 class _StaticQuantizer:
+    """The dictionaries are keyed by the values of the float graph, and `rewriter` has that graph's consumers."""
+
     def __init__(
         self,
         graph: Graph,
         g: Builder,
         statistics: Mapping[Value, Statistics],
-        layers: set[Node],
+        weights: Mapping[Node, QuantizedWeight],
         quantization_format: QuantizationFormat,
     ) -> None:
-        self.graph, self.g, self.statistics = graph, g, statistics
-        self.layers, self.format = layers, quantization_format
-        self.consumers: dict[Value | None, list[Node | None]] = defaultdict(list)  # None: a graph output or a subgraph
-        for node in graph.nodes:
-            for value in node.inputs:
-                self.consumers[value].append(node)
-            for subgraph in node.subgraphs:
-                for value in (*subgraph.outputs, *(value for inner in subgraph.walk() for value in inner.inputs)):
-                    self.consumers[value].append(None)
-        for value in graph.outputs:
-            self.consumers[value].append(None)
-        self.int8_bound_values = self._find_int8_bound_values()
-        self.dequantized: dict[Value | None, Value] = {}  # by the float value
-        self.scales: dict[Value, _Scale] = {}  # by the float value
-        self.int8_results: set[Value | None] = (
-            set()
-        )  # an 8-bit kernel computes these, so all consumers get them rounded
+        self.graph, self.g, self.rewriter = graph, g, Rewriter(graph)
+        self.statistics, self.weights, self.format = statistics, weights, quantization_format
+        self.values_feeding_layers = self._find_values_feeding_layers()
+        self.dequantized: dict[Value, Value] = {}
+        self.scales: dict[Value, _Scale] = {}
+        self.int8_results: set[Value] = set()  # an 8-bit kernel computes these, so all consumers get them rounded
         self.shift_remainders: dict[Value, float] = {}
         self.pending_outputs: dict[Value, _Scale | None] = {}
 
-    def _find_int8_bound_values(self) -> set[Value]:
+    def _find_values_feeding_layers(self) -> set[Value]:
         """Return the values that reach an int8 layer through operators that can run on 8-bit values."""
         values: set[Value] = set()
         for node in reversed(self.graph.nodes):
-            if node in self.layers:
+            if node in self.weights:
                 values.add(node.get_input(0))
-            elif self._has_int8_kernel(node) and not values.isdisjoint(node.outputs):
+            elif _has_int8_kernel(node) and not values.isdisjoint(node.outputs):
                 values.update(node.operands)
         return values
-
-    def _has_int8_kernel(self, node: Node) -> bool:
-        return not node.domain and (node.op in _SCALE_PRESERVING_OPS | _REQUANTIZING_OPS or node.op in _CLAMPING_OPS)
 
     def convert_graph(self) -> None:
         with self.g.enter_subgraph() as nodes:
             for node in self.graph.nodes:
                 self.g.layer = node.layer
-                self._convert_node(node)
+                if node in self.weights:
+                    self._convert_layer(node)
+                elif not self._fold_shift(node):
+                    self._convert_operator(node)
+                self.g.nodes.append(node)
                 for value in node.outputs:
                     if value in self.pending_outputs:
                         self._quantize_value(value, self.pending_outputs.pop(value))
@@ -119,149 +111,164 @@ class _StaticQuantizer:
     def _get_operand(self, value: Value) -> Value:
         return self.dequantized[value] if value in self.int8_results else value
 
-    def _convert_node(self, node: Node) -> None:
-        original_inputs = list(node.inputs)
-        if node in self.layers:
-            self._convert_layer(node)
-            self.g.nodes.append(node)
-            return
-        if self._fold_shift(node):
-            return
-        if node.op == "Add" and self._would_fuse_into_gemm(node):
-            node.op = "Sum"
+    def _update_inputs(self, node: Node) -> None:
         node.inputs = [None if value is None else self._get_operand(value) for value in node.inputs]
         for subgraph in node.subgraphs:
-            self._update_captured_values(subgraph)
-        data_inputs = original_inputs[:1] if node.op in _SCALE_PRESERVING_OPS else original_inputs
-        runs_in_int8 = (
-            self._has_int8_kernel(node)
-            and node.op not in _CLAMPING_OPS
-            and self.int8_results.issuperset(data_inputs)
-            and not self.int8_bound_values.isdisjoint(node.outputs)
+            subgraph.outputs = [self._get_operand(value) for value in subgraph.outputs]
+            for subgraph_node in subgraph.nodes:
+                self._update_inputs(subgraph_node)
+
+    def _convert_operator(self, node: Node) -> None:
+        operands = node.operands
+        if not self._can_run_in_int8(node):
+            is_add = node.op == "Add" and not node.domain
+            self._update_inputs(node)
+            if is_add and not self.format.quantizes_outputs:
+                self._quantize_residual_input(node)
+            elif is_add and self._would_fuse_into_gemm(operands):
+                node.op = "Sum"
+        elif _preserves_scale(node):
+            self._update_inputs(node)
+            self.pending_outputs |= dict.fromkeys(node.outputs, self.scales[operands[0]])
+        else:
+            node.inputs = [self._get_dequantized(value) for value in operands]
+            if node.op == "HardSwish" and self.format.fuses_like_onnxruntime:
+                self._decompose_hard_swish(node, self.scales[operands[0]])
+            self.pending_outputs[self._skip_clamp(node.output)] = None
+
+    def _can_run_in_int8(self, node: Node) -> bool:
+        if (
+            not _has_int8_kernel(node)
+            or node.op in _CLAMPING_OPS
+            or self.values_feeding_layers.isdisjoint(node.outputs)
+        ):
+            return False
+        operands = node.operands[:1] if _preserves_scale(node) else node.operands
+        float_operands = [value for value in operands if value not in self.int8_results]
+        return (
+            len(float_operands) < len(operands)
+            and all(node.op in ("Add", "Mul") and self._is_cheap_to_quantize(value) for value in float_operands)
             and all(value in self.statistics for value in node.outputs)
         )
-        if runs_in_int8 and node.op == "HardSwish" and not self.format.is_symmetric:
-            self._decompose_hard_swish(node)
-        self.g.nodes.append(node)
-        if runs_in_int8 and node.op in _SCALE_PRESERVING_OPS:
-            assert original_inputs[0] is not None
-            self.pending_outputs |= dict.fromkeys(node.outputs, self.scales[original_inputs[0]])
-        elif runs_in_int8:
-            self.pending_outputs[self._skip_clamp(node.output)] = None
+
+    def _is_cheap_to_quantize(self, value: Value) -> bool:
+        """Return True for a scalar constant, or for one value per channel, such as a squeeze-and-excitation gate."""
+        if value.is_constant:
+            return self.format.fuses_like_onnxruntime and 0 < abs(value.scalar or 0) < math.inf
+        return value in self.statistics and set((value.shape or ())[2:]) == {1}
+
+    def _quantize_residual_input(self, add: Node) -> None:
+        """TensorRT fuses Conv + Add into one int8 kernel if only the Add's other operand is quantized."""
+        index = next((i for i, x in enumerate(add.operands) if x.node in self.weights and x.node.op == "Conv"), None)
+        if index is not None and add.output in self.values_feeding_layers:
+            residual = add.get_input(1 - index)
+            add.inputs[1 - index] = self._get_dequantized(residual) if residual in self.statistics else residual
 
     def _get_foldable_shift(self, value: Value) -> float | None:
         """Return c if `value` is used only as `value + c`, by one unshared int8 Conv, as before zero padding."""
-        add, *others = self.consumers[value] or [None]
-        if add is None or others or add.op != "Add" or add.domain or self.format.is_symmetric:
+        add = self.rewriter.get_only_consumer(value)
+        if add is None or add.op != "Add" or self.format.is_symmetric or add.get_input(1).shape != ():
             return None
-        conv, *others = self.consumers[add.output] or [None]
-        is_foldable = conv in self.layers and conv and conv.op == "Conv" and not others
-        return add.get_input(1).scalar if is_foldable and add.get_input(1).shape == () else None
+        conv = self.rewriter.get_only_consumer(add.output)
+        return add.get_input(1).scalar if conv and conv in self.weights and conv.op == "Conv" else None
 
     def _fold_shift(self, node: Node) -> bool:
         """DequantizeLinear(q, z) + c  =>  DequantizeLinear(q, z - c / step). The Conv's bias gets the remainder."""
         x = node.get_optional_input(0)
-        shift = self._get_foldable_shift(x) if x is not None and x in self.int8_results else None
-        if x is None or shift is None:
+        if x is None or x not in self.int8_results or (shift := self._get_foldable_shift(x)) is None:
             return False
         (step, zero_point), dequantize = self.scales[x], self.dequantized[x].node
         shifted_zero_point = int(zero_point) - round(shift / float(step))
         if dequantize is None or not 0 <= shifted_zero_point <= 255:
             return False
         scale = self.scales[node.output] = _Scale(step, np.array(shifted_zero_point, UINT8))
-        inputs = [dequantize.get_input(0), *scale]
-        self.dequantized[node.output] = self._append("DequantizeLinear", inputs, FLOAT32, x.shape)
+        self.dequantized[node.output] = self._emit_dequantize(dequantize.get_input(0), *scale)
         self.shift_remainders[node.output] = shift - (int(zero_point) - shifted_zero_point) * float(step)
         return True
 
-    def _would_fuse_into_gemm(self, add: Node) -> bool:
+    def _would_fuse_into_gemm(self, operands: list[Value]) -> bool:
         """ONNX Runtime makes a float Gemm of such a MatMul and Add before it looks for integer kernels."""
-        matmul = next((value.node for value in add.operands if value.node in self.layers), None)
-        shape = matmul.get_input(0).shape if matmul and matmul.op == "MatMul" and not add.domain else None
+        matmul = next((value.node for value in operands if value.node in self.weights), None)
+        shape = matmul.get_input(0).shape if matmul and matmul.op == "MatMul" else None
         return shape is not None and (len(shape) == 2 or dimensions.get_static_shape(shape) is not None)
 
-    def _update_captured_values(self, subgraph: Graph) -> None:
-        subgraph.outputs = [self._get_operand(value) for value in subgraph.outputs]
-        for node in subgraph.nodes:
-            node.inputs = [None if value is None else self._get_operand(value) for value in node.inputs]
-            for inner_graph in node.subgraphs:
-                self._update_captured_values(inner_graph)
-
-    def _decompose_hard_swish(self, node: Node) -> None:
-        """HardSwish(x)  =>  x * Clip(x + 3, 0, 6) / 6. The gate's QuantizeLinear clips, and its scale divides."""
-        x, zero = node.get_input(0), np.zeros((), UINT8)
-        three = self._append("DequantizeLinear", [np.full((), 3, UINT8), np.float32(1), zero], FLOAT32, ())
-        gate = self._append("QuantizeLinear", [x + three, np.float32(6 / 255), zero], UINT8, x.shape)
-        node.op = "Mul"
-        node.inputs = [x, self._append("DequantizeLinear", [gate, np.float32(1 / 255), zero], FLOAT32, x.shape)]
+    def _decompose_hard_swish(self, node: Node, scale: _Scale) -> None:
+        """HardSwish(x)  =>  x * Clip(x + 3, 0, 6) / 6, where the scale of the gate divides."""
+        x, zero, knee_level = node.get_input(0), np.zeros((), UINT8), int(scale.zero_point)
+        assert x.node is not None
+        if math.isclose(knee_level * scale.step, _HARD_SWISH_KNEE, rel_tol=1e-6):  # the 8-bit values are x + 3
+            gate, gate_step = x.node.get_input(0), 1 / (2 * knee_level)
+            if 2 * knee_level < 255:
+                gate = self._emit_node("Clip", [gate, zero, np.array(2 * knee_level, UINT8)], UINT8, x.shape)
+        else:
+            shifted, gate_step = x + self._dequantize_scalar(_HARD_SWISH_KNEE, ()), 1 / 255
+            gate = self._emit_node("QuantizeLinear", [shifted, np.float32(6 / 255), zero], UINT8, x.shape)
+        node.op, node.inputs = "Mul", [x, self._emit_dequantize(gate, np.float32(gate_step), zero)]
 
     def _skip_clamp(self, value: Value) -> Value:
         """Return the output of a Relu or Clip that alone consumes `value`. Runtimes fuse it into the QuantizeLinear."""
-        consumer, *others = self.consumers[value] or [None]
-        is_clamp = consumer is not None and not others and not consumer.domain and consumer.op in _CLAMPING_OPS
-        return consumer.output if consumer and is_clamp and consumer.output in self.statistics else value
+        consumer = self.rewriter.get_only_consumer(value)
+        is_clamp = consumer is not None and consumer.op in _CLAMPING_OPS and consumer.output in self.statistics
+        return consumer.output if consumer and is_clamp else value
 
     def _convert_layer(self, node: Node) -> None:
-        x, bias = node.get_input(0), node.get_optional_input(2)
-        if x not in self.dequantized:
-            self._quantize_value(x, None)
-        input_step, is_conv = self.scales[x].step, node.op == "Conv"
-        # Depthwise kernels widen to 16 bits before they multiply.
-        weight = quantize_weight(node, 127 if is_depthwise(node) else self.format.weight_limit, input_step)
-        node.inputs = [self.dequantized[x], self._dequantize_weight(weight, node.get_input(1).name)]
-        if is_conv:
-            bias_values = weight.correct_bias(bias, self.statistics[x].channel_means)
-            bias_values += self.shift_remainders.get(x, 0) * weight.sum_channels()
-            bias_steps = weight.steps * input_step
-            if self.format.is_symmetric:  # accelerators' compilers quantize the bias themselves
-                node.inputs.append(self.g.const(bias_values, FLOAT32))
-            else:
-                inputs = [np.round(bias_values / bias_steps).astype(INT32), bias_steps]
-                node.inputs.append(self._append("DequantizeLinear", inputs, FLOAT32, bias_values.shape, axis=0))
-            self.pending_outputs[self._skip_clamp(node.output)] = None  # an integer MatMul can output floats
+        x, bias, weight = node.get_input(0), node.get_optional_input(2), self.weights[node]
+        values = create_named_constant(self.g, weight.values, node.get_input(1).name)
+        node.inputs = [
+            self._get_dequantized(x),
+            self._emit_dequantize(values, weight.steps, np.zeros(weight.steps.shape, INT8), axis=weight.axis),
+            *([] if bias is None else [bias]),
+        ]
+        if node.op == "Conv":
+            node.inputs[2:] = [self._convert_bias(bias, weight, x)]
+        if self.format.quantizes_outputs and not is_matmul(node):  # an integer matmul can output floats
+            self.pending_outputs[self._skip_clamp(node.output)] = None
 
-    def _dequantize_weight(self, weight: QuantizedWeight, name: str) -> Value:
-        values = self.g.const(weight.values)
-        values.name = name
-        inputs = [values, weight.steps, np.zeros(weight.steps.shape, INT8)]
-        return self._append("DequantizeLinear", inputs, FLOAT32, values.shape, axis=weight.axis)
+    def _convert_bias(self, bias: Value | None, weight: QuantizedWeight, x: Value) -> Value:
+        weight_sums = weight.values.reshape(len(weight.values), -1).sum(axis=1) * weight.steps
+        values = (0 if bias is None else np.asarray(bias.const, np.float64)) - weight.mean_errors
+        values = values + self.shift_remainders.get(x, 0) * weight_sums
+        if self.format.is_symmetric:  # accelerators' compilers quantize the bias themselves
+            return self.g.const(values, FLOAT32)
+        steps = weight.steps * self.scales[x].step
+        levels = np.clip(np.round(values / steps), -_MAX_BIAS, _MAX_BIAS).astype(INT32)
+        return self._emit_dequantize(self.g.const(levels), steps, axis=0)
+
+    def _get_dequantized(self, value: Value) -> Value:
+        if value.is_constant:
+            return self._dequantize_scalar(value.scalar or 0, value.shape)
+        if value not in self.dequantized:
+            self._quantize_value(value, None)
+        return self.dequantized[value]
+
+    def _dequantize_scalar(self, scalar: float, shape: Any) -> Value:
+        level = self.g.const(np.full(shape, scalar > 0, UINT8))
+        return self._emit_dequantize(level, np.float32(abs(scalar)), np.array(scalar < 0, UINT8))
 
     def _quantize_value(self, value: Value, scale: _Scale | None) -> None:
         scale = self.scales[value] = scale or self._compute_scale(value)
-        quantized = self._append("QuantizeLinear", [value, *scale], scale.zero_point.dtype, value.shape)
-        self.dequantized[value] = self._append("DequantizeLinear", [quantized, *scale], FLOAT32, value.shape)
+        quantized = self._emit_node("QuantizeLinear", [value, *scale], scale.zero_point.dtype, value.shape)
+        self.dequantized[value] = self._emit_dequantize(quantized, *scale)
 
     def _compute_scale(self, value: Value) -> _Scale:
-        low, high, _ = self.statistics[value]
-        if all(consumer is not None and consumer.op == "HardSwish" for consumer in self.consumers[value]):
-            low = max(low, -3)  # it is 0 below
+        low, high = self.statistics[value]
+        consumer = self.rewriter.get_only_consumer(value)
+        feeds_hard_swish = consumer is not None and consumer.op == "HardSwish"
         shifted_zero = -(self._get_foldable_shift(value) or 0)
-        low, high = min(low, 0, shifted_zero), max(high, 1e-12, shifted_zero)
+        low = min(max(low, -_HARD_SWISH_KNEE) if feeds_hard_swish else low, 0, shifted_zero)
+        high = max(high, 1e-12, shifted_zero)
         if self.format.is_symmetric:
             return _Scale(np.float32(max(-low, high) / 127), np.zeros((), INT8))
         step = (high - low) / 255
+        knee_level = math.floor(255 * _HARD_SWISH_KNEE / (high + _HARD_SWISH_KNEE))
+        if feeds_hard_swish and knee_level and _HARD_SWISH_KNEE / knee_level < 1.25 * step:  # the gate is then a Clip
+            return _Scale(np.float32(_HARD_SWISH_KNEE / knee_level), np.array(knee_level, UINT8))
         return _Scale(np.float32(step), np.array(round(-low / step), UINT8))
 
-    def _append(self, op: str, inputs: list[Any], dtype: np.dtype[Any], shape: Any, **attrs: Any) -> Value:
+    def _emit_dequantize(self, quantized: Value, *scale: Any, **attrs: Any) -> Value:
+        return self._emit_node("DequantizeLinear", [quantized, *scale], FLOAT32, quantized.shape, **attrs)
+
+    def _emit_node(self, op: str, inputs: list[Any], dtype: np.dtype[Any], shape: Any, **attrs: Any) -> Value:
+        """Append the node as it is, since the builder would fold one whose inputs are constants."""
         operands = [operand if isinstance(operand, Value) else self.g.const(operand) for operand in inputs]
         return self.g.append_node(Node(op, [*operands], attrs, self.g.layer), [Type(dtype, shape)])[0]
-
-
-def quantize_dynamically(
-    graph: Graph, g: Builder, is_selected: Callable[[Node], bool], quantization_format: QuantizationFormat
-) -> None:
-    """MatMul(x, w)  =>  Cast(MatMulInteger(DynamicQuantizeLinear(x), int8 w)) * scales, in subgraphs too"""
-    with g.enter_subgraph() as nodes:
-        for node in graph.nodes:
-            for subgraph in node.subgraphs:
-                quantize_dynamically(subgraph, g, is_selected, quantization_format)
-            if node.op == "MatMul" and is_quantizable(node) and is_selected(node):
-                g.layer, weight = node.layer, quantize_weight(node, quantization_format.weight_limit)
-                x, step, zero_point = g.DynamicQuantizeLinear(node.get_input(0))
-                values = g.const(weight.values)
-                values.name = node.get_input(1).name
-                product = g.MatMulInteger(x, values, zero_point, np.zeros(weight.steps.shape, INT8))
-                product.shape = node.output.shape
-                node.op, node.inputs = "Mul", [g.cast(product, FLOAT32), step * weight.steps]
-            nodes.append(node)
-    graph.nodes = nodes

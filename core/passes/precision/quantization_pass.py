@@ -12,13 +12,10 @@ from paddlemap.core.onnx_ir.graph import Graph, Node
 from paddlemap.core.passes.infrastructure.base import Pass, graph_pass
 from paddlemap.core.passes.infrastructure.choices import create_tensor_keys
 from paddlemap.core.passes.precision import equalization
-from paddlemap.core.passes.precision.quantization import (
-    CPU_FORMAT,
-    QuantizationFormat,
-    Statistics,
-    quantize_dynamically,
-    quantize_statically,
-)
+from paddlemap.core.passes.precision.dynamic_quantization import quantize_dynamically
+from paddlemap.core.passes.precision.int8_formats import QuantizationFormat
+from paddlemap.core.passes.precision.int8_weights import QuantizedWeight, is_matmul
+from paddlemap.core.passes.precision.quantization import Statistics, quantize_statically
 from paddlemap.core.tensors.dtypes import Array
 
 _METADATA_KEY = "paddlemap.quantization"
@@ -27,16 +24,30 @@ _METADATA_KEY = "paddlemap.quantization"
 class QuantizationChoices(NamedTuple):
     """Tensors are identified by `create_tensor_keys`, and a layer by its output."""
 
-    format: QuantizationFormat = CPU_FORMAT
-    is_dynamic: bool = False
+    format: QuantizationFormat = QuantizationFormat()
+    is_dynamic: bool = False  # only matmuls are converted
     layers: Collection[str] = ()
     statistics: Mapping[str, Statistics] = MappingProxyType({})
-    channel_maxima: Mapping[str, Array] = MappingProxyType({})
+    channel_maxima: Mapping[str, Array] = MappingProxyType({})  # before equalization
+    weights: Mapping[str, QuantizedWeight] = MappingProxyType({})  # of at least `layers`
+
+    def has_dynamic_scale(self, node: Node) -> bool:
+        return is_matmul(node) and (self.is_dynamic or self.format.fuses_like_onnxruntime)
 
     def create_metadata(self) -> dict[str, str]:
-        """The scales are the graph's own constants, so the metadata has only the other choices."""
+        """The scales and weights are the graph's own constants, so the metadata has only the other choices."""
         choices = {"dynamic": self.is_dynamic, **self.format._asdict(), "layers": sorted(self.layers)}
         return {_METADATA_KEY: json.dumps(choices, ensure_ascii=False)}
+
+
+def convert_layers(graph: Graph, g: Builder, choices: QuantizationChoices) -> None:
+    keys, layers = create_tensor_keys(graph), set(choices.layers)
+    weights = {node: choices.weights[key] for node in graph.walk() if (key := keys[node.output]) in layers}
+    statistics = {value: choices.statistics[key] for value, key in keys.items() if key in choices.statistics}
+    static_weights = {node: weight for node, weight in weights.items() if not choices.has_dynamic_scale(node)}
+    quantize_statically(graph, g, statistics, static_weights, choices.format)
+    quantize_dynamically(graph, g, {node: weight for node, weight in weights.items() if node not in static_weights})
+    graph.prune()
 
 
 def create_quantization_passes(choices: QuantizationChoices) -> list[Pass]:
@@ -52,16 +63,6 @@ def create_quantization_passes(choices: QuantizationChoices) -> list[Pass]:
     @graph_pass
     def quantize_to_int8(graph: Graph, g: Builder) -> None:
         """Convert the selected layers to int8."""
-        keys, layers = create_tensor_keys(graph), set(choices.layers)
-
-        def is_selected(node: Node) -> bool:
-            return keys[node.output] in layers
-
-        if choices.is_dynamic:
-            quantize_dynamically(graph, g, is_selected, choices.format)
-        else:
-            statistics = {value: choices.statistics[key] for value, key in keys.items() if key in choices.statistics}
-            quantize_statically(graph, g, statistics, is_selected, choices.format)
-        graph.prune()
+        convert_layers(graph, g, choices)
 
     return [equalize_channels, quantize_to_int8]

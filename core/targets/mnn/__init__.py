@@ -22,6 +22,7 @@ register_target(
     Target(
         "mnn",
         runtime="mnn",
+        int8_refusal="Export in float32, convert the file, and calibrate it with MNN's mnnquant.",
         opsets=range(12, 22),
         avoid=frozenset({"GRU.activations", "IsInf", "IsNaN", "LSTM.activations", "LSTM.P", "Round"}),
         pads_proposals=True,

@@ -22,6 +22,7 @@ register_target(
     Target(
         "ncnn",
         runtime="ncnn",
+        int8_refusal="Export in float32, convert the file, and calibrate it with ncnn2table and ncnn2int8.",
         opsets=range(13, 18),  # from 18 on, each reduction takes its axes as an input, which pnnx loses
         avoid=frozenset("Celu Einsum LpNormalization Mean Pow ReduceL1 ReduceL2 ReduceSumSquare Selu Sum".split()),
         legalizations=[

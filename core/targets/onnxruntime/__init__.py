@@ -15,6 +15,7 @@ from paddlemap.core.targets.target import Target, register_target
 register_target(
     Target(
         "onnxruntime",
+        int8_format="onnxruntime",
         opsets=range(OLDEST_OPSET, NEWEST_RUNTIME_OPSET + 1),
         optimizations=[
             (

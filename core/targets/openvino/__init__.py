@@ -50,6 +50,7 @@ from paddlemap.core.tensors import dtypes
 register_target(
     Target(
         "openvino",
+        int8_format="uint8",
         runtime="openvino",
         opsets=range(7, min(25, NEWEST_OPSET) + 1),
         avoid=frozenset({"LSTM.P"}),  # it ignores the peepholes

@@ -16,7 +16,7 @@ from paddlemap.core.errors import InvalidOptionError
 from paddlemap.core.files.paths import PathLike
 from paddlemap.core.onnx_format.graph_protos import get_opset
 from paddlemap.core.passes.precision.quantization_pass import QuantizationChoices
-from paddlemap.measurement.int8_search import select_int8_layers
+from paddlemap.measurement.int8_search import create_choices, select_int8_layers
 from paddlemap.measurement.search import Measurements
 from paddlemap.options.types import check_paths
 
@@ -29,8 +29,8 @@ def quantize(
 ) -> Summary | bytes | dict[str, str]:
     """Convert a Paddle model or an ONNX file to int8, and write it to `path`. With no `path`, return the file's bytes.
 
-    Layers stay in float32 where `min_agreement` needs it, measured on samples that calibration does not see, and, for
-    a CPU target, where int8 is slower. Raise PaddlemapError if no int8 layer is accurate enough.
+    Layers stay in float32 where `min_agreement` needs it, and, for a CPU target, where int8 is slower. Raise
+    PaddlemapError if no layer remains, if the samples are too few, or if the result fails the test on unseen samples.
     """
     options = QuantizeOptions(**keywords)
     if options.opset is not None and options.opset < _MIN_OPSET:
@@ -38,6 +38,7 @@ def quantize(
     plan = prepare_plan(options, QuantizationChoices(is_dynamic=options.dynamic))
     if options.list_passes:
         return plan.list_passes()
+    plan = plan._replace(quantization=create_choices(plan, options.dynamic, bool(options.images or options.data)))
     check_paths(model=model)
     assert model is not None
 

@@ -35,7 +35,7 @@ def select_float16_layers(variants: Variants, plan: Plan, samples: Samples) -> t
     graph = variants.compile_variant(plan, until="convert_to_float16").graph
     nodes, tensor_keys, layer_keys = list(graph.nodes), create_tensor_keys(graph), create_layer_keys(graph)
     statistics = calibrate_graph(graph, variants.load_graph, samples.iterate_feeds()).compute_statistics()
-    large_keys = {key for key, (low, high, _) in statistics.items() if max(-low, high) > FLOAT16_MAX / _RANGE_MARGIN}
+    large_keys = {key for key, (low, high) in statistics.items() if max(-low, high) > FLOAT16_MAX / _RANGE_MARGIN}
     large_values = {value for value, key in tensor_keys.items() if key in large_keys}
     overflowing = {i for i, node in enumerate(nodes) if not large_values.isdisjoint((*node.operands, *node.outputs))}
     gains = {

@@ -19,22 +19,24 @@ def select_layers(
     is_accurate: Callable[[Model], bool],
     reference: Reference,
     progress: Callable[[str], object],
+    load_probe: Callable[[Collection[int]], Model] | None = None,
 ) -> set[int]:
     """Return as many of the layers as can run in low precision, or none.
 
     `gains` has the work that each layer would save, and `load_variant` loads the model with these layers converted.
-    The layers that add the most error for their gain return to float32 first.
+    The layers that add the most error for their gain return to float32 first. The error is measured against
+    `reference`, on the models of `load_probe` if it is given.
     """
     progress("measuring the agreement")
     if is_accurate(run_model := load_variant(gains.keys())):
         return set(gains)
-    reference.sort_by_error(run_model)
+    reference.sort_by_error(load_probe(gains.keys()) if load_probe else run_model)
     del run_model
     groups = list(itertools.batched(gains, -(-len(gains) // _MAX_GROUP_COUNT)))
     costs = {}
     for number, group in enumerate(groups, 1):
         progress(f"measuring the sensitivity of layers, {number} of {len(groups)}")
-        errors = reference.measure_errors(load_variant(group), _RANKING_SAMPLE_COUNT)
+        errors = reference.measure_errors((load_probe or load_variant)(group), _RANKING_SAMPLE_COUNT)
         costs[group] = sum(errors) / sum(gains[layer] for layer in group)
     groups.sort(key=costs.__getitem__, reverse=True)
 

@@ -51,7 +51,7 @@ class Variants:
         """Load on the target's runtime. An accelerator's model runs unfused, which computes it as written."""
         if runtime := get_cpu_runtime(self.plan):
             return load_model(path, runtime, thread_count=self.options.threads or 0)
-        return partial(create_session(path, optimize=False).run, None)
+        return partial(create_session(path, thread_count=self.options.threads or 0, optimize=False).run, None)
 
     def load_variant(self, plan: Plan, load_file: Callable[[Path], Model] | None = None) -> Model:
         return self.load_compilation(self.compile_variant(plan), load_file)
@@ -63,8 +63,16 @@ class Variants:
         finally:
             path.unlink()
 
-    def load_graph(self, graph: Graph) -> Model:
-        return load_model(self._write_model(ModelProtoBuilder(graph, {})))
+    def load_graph(self, graph: Graph, load_file: Callable[[Path], Model] | None = None) -> Model:
+        path = self._write_model(ModelProtoBuilder(graph, {}))
+        try:
+            return (load_file or partial(load_model, thread_count=self.options.threads or 0))(path)
+        finally:
+            path.unlink()
+
+    def load_probe_graph(self, graph: Graph) -> Model:
+        """Load a quantized graph that no target has legalized."""
+        return self.load_graph(graph, None if get_cpu_runtime(self.plan) else self.load_file)
 
     def load_samples(self) -> Samples | None:
         return samples.load_samples(self.float_path, self.options)

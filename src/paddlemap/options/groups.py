@@ -88,7 +88,7 @@ class SampleOptions(ImageOptions):
         "the lowest agreement on the samples that passes, from 0 to 1",
         "X",
         group=SAMPLES,
-        needs=("images verify", "images fp16", "data fp16", "images quantize", "data quantize"),
+        needs=("images verify", "images fp16", "data fp16", "quantize"),
     )
     data: DataSets = DataSets(
         "an array for each input, to measure or verify on; repeatable",
