@@ -24,6 +24,7 @@ CHROMIUM_FLAGS = """--headless --disable-gpu --disable-quic --no-first-run --dis
     --disable-component-update --disable-sync""".split()
 REPORT_RESULT = """<script>
 const report = body => fetch("/", { method: "POST", body }), output = document.querySelector("pre");
+output.textContent = "pending"; // so that an empty result is a mutation too
 new MutationObserver(() => report(output.textContent)).observe(output, { childList: true });
 addEventListener("error", event => report(event.message));
 addEventListener("unhandledrejection", event => report(String(event.reason)));

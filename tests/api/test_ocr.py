@@ -88,7 +88,8 @@ def test_right_to_left_dictionary_reverses_lines_and_rows(models, tmp_path):
 
 @pytest.mark.parametrize("threshold", ["text_threshold", "box_threshold", "pixel_threshold"])
 def test_threshold_of_one_drops_all_lines(models, tmp_path, threshold):
-    paddlemap.export_ocr(**models, path=tmp_path / "ocr.onnx", **{threshold: 1})
+    ocr_models.write_model(lambda x: ocr_models.recognize_blocks(x) * 0.99, tmp_path / "recognizer")
+    paddlemap.export_ocr(**models | {"recognizer": tmp_path / "recognizer", threshold: 1}, path=tmp_path / "ocr.onnx")
     assert read_page(tmp_path / "ocr.onnx", draw_page(7)[0]).lines == []
 
 
@@ -187,12 +188,14 @@ def test_page_comparison_counts_order_boxes_and_characters():
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the blocked layout depends on the processor")
-def test_convolutions_in_loops_get_blocked_layout(models, tmp_path):
+@pytest.mark.parametrize("is_optimized_again", [False, True])
+def test_convolutions_in_loops_get_blocked_layout(models, tmp_path, is_optimized_again):
     def recognize(x):
         return ocr_models.recognize_blocks(image_models.convolve(x, 16)[:, :3])
 
     ocr_models.write_model(recognize, tmp_path / "recognizer")
     options = onnxruntime.SessionOptions()
     options.optimized_model_filepath = str(tmp_path / "optimized.onnx")
-    onnxruntime.InferenceSession(paddlemap.export_ocr(**models | {"recognizer": tmp_path / "recognizer"}), options)
+    path = paddlemap.export_ocr(**models | {"recognizer": tmp_path / "recognizer"}, path=tmp_path / "ocr.onnx").path
+    onnxruntime.InferenceSession(paddlemap.optimize(path) if is_optimized_again else path, options)
     assert b"ReorderOutput" in (tmp_path / "optimized.onnx").read_bytes()

@@ -112,6 +112,11 @@ def test_recognizer_returns_logical_order_and_utf8(tmp_path):
         assert line == "".join(LABELS[index] for index in expected.label_ids)
 
 
+def test_text_boxes_are_refused_for_other_runtimes(tmp_path):
+    with pytest.raises(paddlemap.PaddlemapError, match="only on ONNX Runtime"):
+        export_identity_model(tmp_path, [-1, 1, -1, -1], image_models.TEXT_DETECTOR_CONFIG, target="mnn")
+
+
 def test_text_output_needs_recognizer(tmp_path):
     with pytest.raises(paddlemap.PaddlemapError, match="--text-output is for a text recognizer"):
         export_identity_model(tmp_path, [-1, 7], image_models.CLASSIFIER_CONFIG, text_output=True)

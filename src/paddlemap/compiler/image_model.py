@@ -8,7 +8,7 @@ from contextlib import suppress
 from paddlemap.compiler.plan import Plan
 from paddlemap.core import editing
 from paddlemap.core.errors import InvalidOptionError, PaddlemapError
-from paddlemap.core.image_tasks.config import TaskConfig, find_image_input, write_metadata
+from paddlemap.core.image_tasks.config import TEXT_DETECTION, TaskConfig, find_image_input, write_metadata
 from paddlemap.core.image_tasks.steps import count_channels, get_static_size
 from paddlemap.core.lowering.driver import Opsets
 from paddlemap.core.onnx_ir.graph import Graph
@@ -42,6 +42,10 @@ def fit_plan_to_task(plan: Plan, files: ModelFiles, program: Program) -> tuple[P
     if options.postprocess:
         from paddlemap.core.passes.image_processing.postprocessing import get_postprocessing_opset
 
+        if config.task == TEXT_DETECTION and plan.target.name not in ("onnx", "onnxruntime"):
+            raise PaddlemapError(  # OpenVINO miscounts the boxes, OpenCV rejects a scatter, and MNN does not terminate
+                f"A text detector's --postprocess runs only on ONNX Runtime. Omit it for the target {plan.target.name}."
+            )
         plan = _require_opset(plan, get_postprocessing_opset(config), "--postprocess")
     return plan._replace(task=config), toolkit_config._replace(config=config)
 

@@ -27,6 +27,11 @@ class OnnxSource:
         metadata = get_metadata(self.file.model)
         if options.target and (plan.quantization or any(node.op == "QuantizeLinear" for node in graph.walk())):
             metadata = record_target_name(metadata, plan.target.name)  # `verify` chooses its int8 kernels by it
+        if "paddlemap.ocr" in metadata:  # reading has folded the Reshape nodes that keep its Loops fast
+            from paddlemap.core.targets.onnxruntime.subgraph_weights import localize_subgraph_weights
+
+            final_passes = [*plan.target.final_passes, localize_subgraph_weights]
+            plan = plan._replace(target=plan.target._replace(final_passes=final_passes))
         return LoweredModel(plan, graph, metadata, names)
 
     def compile(self, plan: Plan, until: str | None = None) -> Compilation:
