@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from paddlemap.core.onnx_ir.graph import Graph, Node, Value
 from paddlemap.core.passes.analysis.integer_ranges import (
     COMPARISONS,
@@ -107,18 +109,20 @@ def list_int64_constraints(runtime: str, graph: Graph) -> list[TargetConstraint]
     ]
 
 
-def _find_large_values(graph: Graph, ranges: RangeAnalysis) -> set[Value]:
-    """Return the integer tensors that the model's own constants take beyond 2**24.
+def _has_large_elements(constant: Value) -> bool:
+    """A power of two is exact in float32, and the limit of a dtype stands for "no bound", so neither counts."""
+    magnitudes = np.abs(np.asarray(constant.const, np.float64))
+    large_magnitudes = magnitudes[(magnitudes > _MAX_EXACT_INTEGER) & (magnitudes < INT32_MAX)]
+    return bool((np.frexp(large_magnitudes)[0] != 0.5).any())
 
-    A constant at the limit of its dtype stands for "no bound", and does not count.
-    """
+
+def _find_large_values(graph: Graph, ranges: RangeAnalysis) -> set[Value]:
+    """Return the integer tensors that the model's own constants take beyond 2**24."""
     large_values: set[Value] = set()
     for node in graph.walk():
         operands = [value for value in get_data_operands(node) if value.dtype.kind in "iu"]
         magnitudes = [ranges[value].magnitude for value in operands if value.is_constant]
-        large_values.update(
-            x for x in operands if x.is_constant and _MAX_EXACT_INTEGER < ranges[x].magnitude < INT32_MAX
-        )
+        large_values.update(x for x in operands if x.is_constant and _has_large_elements(x))
         is_large_product = (
             node.op == "Mul"
             and any(magnitude >= _MIN_HASH_FACTOR for magnitude in magnitudes)

@@ -177,6 +177,7 @@ register_target(
             ),
             (
                 exponentials.avoid_softplus_overflow,
+                exponentials.refine_tanh_in_expm1,
                 kernel_faults.normalize_negative_indices,
                 kernel_faults.extend_empty_reduction,
                 kernel_faults.compare_booleans_as_integers,

@@ -72,3 +72,24 @@ def pad_before_average_pool(rewriter: Rewriter, node: Node) -> Value | None:
         return None  # a window that starts in the pads would be added
     padded = g.Pad(node.get_input(0), [0, 0, *before, 0, 0, *after])
     return g.emit(node.op, [padded], attrs | {"pads": None, "count_include_pad": 0})[0]
+
+
+@rewrite_rule("MaxPool")
+def remove_ceil_mode(rewriter: Rewriter, node: Node) -> Value | None:
+    """MaxPool(ceil_mode)  =>  MaxPool(end pads), where a runtime would keep a last window that starts in the pads"""
+    attrs, rank = node.attrs, len(node.attrs["kernel_shape"])
+    if not attrs.get("ceil_mode") or len(node.outputs) > 1 or set(attrs.get("dilations", ())) - {1}:
+        return None
+    sizes = get_static_shape((node.get_input(0).shape or ())[2:])
+    if not sizes or attrs.get("auto_pad", "NOTSET") != "NOTSET":
+        return None
+    pads, has_extra_window = list(attrs.get("pads", [0] * 2 * rank)), False
+    for axis, (size, extent, stride) in enumerate(zip(sizes, attrs["kernel_shape"], attrs.get("strides", [1] * rank))):
+        end = pads[axis] + size
+        last_start = -((extent - end - pads[rank + axis]) // stride) * stride
+        if last_start >= end:
+            last_start, has_extra_window = last_start - stride, True
+        pads[rank + axis] = max(last_start + extent - end, 0)
+    return (
+        rewriter.g.emit(node.op, node.inputs, attrs | {"ceil_mode": 0, "pads": pads})[0] if has_extra_window else None
+    )

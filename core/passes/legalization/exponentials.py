@@ -1,4 +1,4 @@
-"""Softmax and its relatives for kernels that overflow, since they do not subtract the maximum or take Log of 0."""
+"""Softmax and the other functions of Exp, for kernels that overflow or lose their small results."""
 
 from __future__ import annotations
 
@@ -6,6 +6,18 @@ from paddlemap.core.onnx_ir.graph import Node, Value
 from paddlemap.core.passes.infrastructure.rewriter import Rewriter, rewrite_rule
 
 _MAX_SHIFT = 3e38  # finite, so that an infinite maximum does not give NaN
+_TANH_SERIES_LIMIT = 0.03  # below it, x - x**3 / 3 is within a float32 ULP of tanh(x)
+
+
+@rewrite_rule("Tanh")
+def refine_tanh_in_expm1(rewriter: Rewriter, node: Node) -> Value | None:
+    """Tanh(x) * (Exp(y) + 1), which is expm1  =>  a series for Tanh near 0, where a kernel's error is absolute"""
+    g, x, consumer = rewriter.g, node.get_input(0), rewriter.get_only_consumer(node.output)
+    factor = consumer.get_input(1).get_producer("Add") if consumer and consumer.op == "Mul" else None
+    if not (factor and factor.get_input(0).get_producer("Exp")):
+        return None
+    clipped_x = g.Clip(x, -_TANH_SERIES_LIMIT, _TANH_SERIES_LIMIT)
+    return (g.Tanh(x) - g.Tanh(clipped_x)) + (clipped_x - clipped_x * clipped_x * clipped_x / 3)
 
 
 @rewrite_rule("Softplus")

@@ -5,7 +5,11 @@ from __future__ import annotations
 from functools import partial
 
 from paddlemap.core.passes.legalization import exponentials, kernel_faults, matmuls
-from paddlemap.core.passes.legalization.borders import pad_before_average_pool, replace_automatic_padding
+from paddlemap.core.passes.legalization.borders import (
+    pad_before_average_pool,
+    remove_ceil_mode,
+    replace_automatic_padding,
+)
 from paddlemap.core.passes.legalization.loops import carry_scan_outputs
 from paddlemap.core.passes.legalization.sequence_lengths import mask_padded_steps
 from paddlemap.core.passes.legalization.sequences import pack_sequences
@@ -29,7 +33,7 @@ register_target(
         legalizations=[
             mask_padded_steps,
             replace_automatic_padding,
-            pad_before_average_pool,
+            (pad_before_average_pool, remove_ceil_mode),
             (
                 layers.decompose_recurrent_layer,
                 layers.decompose_irregular_resize,
@@ -52,10 +56,12 @@ register_target(
             decompose_unsupported_operators,
             (
                 exponentials.avoid_softplus_overflow,
+                exponentials.refine_tanh_in_expm1,
                 kernel_faults.normalize_negative_indices,
                 elementwise.cast_to_bool_by_comparison,
                 elementwise.decompose_computed_clip,
                 elementwise.decompose_prelu,
+                elementwise.replace_magnitude_comparison,
                 elementwise.prevent_gelu_fusion,
                 layers.avoid_winograd_convolution,
                 layers.zero_empty_regions,

@@ -76,3 +76,13 @@ def hide_size_divisors(graph: Graph, g: Builder) -> bool:
         return dividend / (divisor + g.cast(first_element > math.inf, divisor.dtype))
 
     return bool(size_values) and Rule(("Div",), hide_divisor)(graph)
+
+
+@rewrite_rule("Less", "LessOrEqual")
+def replace_magnitude_comparison(rewriter: Rewriter, node: Node) -> Value | None:
+    """Abs(x) < c  =>  And(x > -c, c > x), since MNN's Abs gives 0 for NaN, which would be finite and equal to all"""
+    g, magnitude, bound = rewriter.g, node.get_input(0).get_producer("Abs"), node.get_input(1)
+    if magnitude is None or not bound.is_constant or not dtypes.is_float(bound.dtype):
+        return None
+    x, op = magnitude.get_input(0), node.op.replace("Less", "Greater")
+    return g.emit(op, [x, -bound])[0] & g.emit(op, [bound, x])[0]

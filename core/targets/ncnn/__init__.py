@@ -29,6 +29,7 @@ register_target(
             decompose_unsupported_operators,
             (
                 exponentials.avoid_softplus_overflow,
+                exponentials.refine_tanh_in_expm1,
                 exponentials.decompose_log_softmax,
                 replace_automatic_padding,
                 layers.avoid_power_of_zero,

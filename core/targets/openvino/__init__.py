@@ -7,7 +7,11 @@ from functools import partial
 from paddlemap.core.ops.schemas import NEWEST_OPSET
 from paddlemap.core.passes.general import upsampling
 from paddlemap.core.passes.infrastructure.manager import TuningCandidates
-from paddlemap.core.passes.legalization.borders import pad_before_average_pool, replace_automatic_padding
+from paddlemap.core.passes.legalization.borders import (
+    pad_before_average_pool,
+    remove_ceil_mode,
+    replace_automatic_padding,
+)
 from paddlemap.core.passes.legalization.default_attributes import write_default_attributes
 from paddlemap.core.passes.legalization.kernel_faults import (
     compare_with_finite_extreme,
@@ -31,7 +35,9 @@ from paddlemap.core.targets.openvino.kernels import (
     decompose_prelu_after_matmul,
     flatten_transpose_before_3d_conv,
     raise_iou_threshold,
-    split_dynamic_tile,
+    remove_unit_gather,
+    replace_greater_with_less,
+    replace_multi_axis_tile,
 )
 from paddlemap.core.targets.openvino.loop_shapes import make_loop_carried_shapes_dynamic
 from paddlemap.core.targets.openvino.rounding import refine_size_ratios, restore_integer_quotients
@@ -71,7 +77,9 @@ register_target(
             (
                 replace_automatic_padding,
                 pad_before_average_pool,
-                split_dynamic_tile,
+                replace_multi_axis_tile,
+                remove_unit_gather,
+                remove_ceil_mode,
                 reshape_matmul_operands,
                 stabilize_top_k,
                 raise_iou_threshold,
@@ -86,6 +94,7 @@ register_target(
             make_roi_width_static,
             restore_integer_quotients,
             refine_size_ratios,
+            replace_greater_with_less,
         ],
         final_passes=[write_default_attributes],
         constraints=[

@@ -9,8 +9,8 @@ from paddlemap.core.onnx_ir.graph import Graph, Node, Value
 from paddlemap.core.passes.infrastructure.base import graph_pass
 from paddlemap.core.passes.infrastructure.rewriter import Rewriter, Rule, rewrite_rule
 from paddlemap.core.targets.conditions import get_input_rank
-from paddlemap.core.tensors.dimensions import get_static_shape
 
+_MAX_CONCAT_INPUTS = 64
 _FLOAT32 = np.finfo(np.float32)
 
 
@@ -35,15 +35,23 @@ def decompose_prelu_after_matmul(rewriter: Rewriter, node: Node) -> Value | None
 
 
 @rewrite_rule("Tile")
-def split_dynamic_tile(rewriter: Rewriter, node: Node) -> Value | None:
-    """Tile(dynamic x) along several axes  =>  one Tile for each, since OpenVINO can misread the layout of x"""
+def replace_multi_axis_tile(rewriter: Rewriter, node: Node) -> Value | None:
+    """Tile along several axes  =>  a Concat for each, since OpenVINO can misread the layout of its input"""
     x, repeats = node.get_input(0), node.get_input(1).ints or []
     axes = [axis for axis, count in enumerate(repeats) if count != 1]
-    if len(axes) < 2 or get_static_shape(x.shape) is not None:
+    if len(axes) < 2 or not all(0 < count <= _MAX_CONCAT_INPUTS for count in repeats):
         return None
     for axis in axes:
-        x = rewriter.g.Tile(x, [count if index == axis else 1 for index, count in enumerate(repeats)])
+        x = rewriter.g.concat([x] * repeats[axis], axis)
     return x
+
+
+@rewrite_rule("Gather")
+def remove_unit_gather(rewriter: Rewriter, node: Node) -> Value | None:
+    """Gather(Unsqueeze(x), [0]) along the new axis  =>  Unsqueeze(x), since OpenVINO removes that axis too"""
+    x, indices = node.operands
+    is_unit_axis = x.get_producer("Unsqueeze") and x.shape and x.shape[node.attrs.get("axis", 0)] == 1
+    return x if is_unit_axis and indices.is_constant and indices.shape == (1,) else None
 
 
 @graph_pass
@@ -59,3 +67,10 @@ def flatten_transpose_before_3d_conv(graph: Graph, g: Builder) -> bool:
 
     has_3d_conv = any(node.op.startswith("Conv") and get_input_rank(node) == 5 for node in graph.walk())
     return has_3d_conv and Rule(("Transpose",), flatten_transpose)(graph)
+
+
+@rewrite_rule("Greater", "GreaterOrEqual")
+def replace_greater_with_less(rewriter: Rewriter, node: Node) -> Value | None:
+    """Greater(a, b)  =>  Less(b, a), since with AVX-512 OpenVINO's Greater is true for NaN"""
+    a, b = node.operands
+    return rewriter.g.emit(node.op.replace("Greater", "Less"), [b, a])[0] if a.dtype.kind == "f" else None

@@ -27,6 +27,19 @@ _SIZE = "s = Shape(dynamic_x) size = Cast <to = 1> (s) "
 # A name may end with a variant after a colon. An input whose name starts with "dynamic" has dynamic dimensions.
 RUNTIME_CASES = {
     "avoid_softplus_overflow": ("opencv", "y = Softplus(x)", {"x": FINITE_FLOATS}, {}),
+    "refine_tanh_in_expm1": (
+        "mnn",
+        "t = Tanh(x) e = Exp(x) s = Add(e, one) y = Mul(t, s)",
+        {"x": random_floats(8) * np.float32(1e-7)},
+        {"one": np.float32(1)},
+    ),
+    "replace_greater_with_less": ("openvino", "y = Greater(x, b)", _SHIFTED_SPECIAL_FLOATS, {}),
+    "replace_magnitude_comparison": (
+        "mnn",
+        "a = Abs(x) y = Less(a, bound)",
+        {"x": SPECIAL_FLOATS},
+        {"bound": np.float32(np.inf)},
+    ),
     "replace_less_with_greater": ("mnn", "y = Less(x, b)", _SHIFTED_SPECIAL_FLOATS, {}),
     "restore_integer_quotients": (
         "openvino",
@@ -173,7 +186,19 @@ RUNTIME_CASES = {
         _IMAGE,
         {"w": random_floats(7, 4), "slope": random_floats(3, 1, 1)},
     ),
-    "split_dynamic_tile": (
+    "remove_unit_gather": (
+        "openvino",
+        "u = Unsqueeze(dynamic_x, zero) y = Gather(u, zero)",
+        {"dynamic_x": random_floats(4, 1, 4)},
+        {"zero": np.array([0])},
+    ),
+    "remove_ceil_mode": (
+        "mnn",
+        "y = MaxPool <kernel_shape = [2, 2], strides = [1, 2], pads = [0, 1, 0, 1], ceil_mode = 1> (x)",
+        _IMAGE,
+        {},
+    ),
+    "replace_multi_axis_tile": (
         "openvino",
         "y = Tile(dynamic_x, r)",
         {"dynamic_x": random_floats(2, 1, 1, 7)},
