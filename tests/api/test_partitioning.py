@@ -202,3 +202,34 @@ def test_detector_matches_paddle_and_verify_reads_the_partitions(tmp_path):
     next(node for node in model.graph.node if node.op_type == "Sigmoid").op_type = "Tanh"
     onnx.save(model, tmp_path / "m.0.onnx")
     assert paddlemap.verify(program, summary.path, data=[feed]).divergence.op == "sigmoid"
+
+
+def test_manifest_over_the_size_limit_is_refused(tmp_path):
+    path = partition_and_compare(tmp_path, NONZERO, "rknn").path
+    path.write_text(path.read_text() + " " * 2**24)
+    with pytest.raises(paddlemap.PaddlemapError, match="it is over 16777216 bytes"):
+        paddlemap.inspect(path)
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda model: setattr(model.opset_import[0], "version", 16), "another opset"),
+        (lambda model: setattr(model.graph.input[0].type.tensor_type, "elem_type", 6), "which takes int32"),
+        (lambda model: setattr(model.graph.input[0].type.tensor_type.shape.dim[0], "dim_value", 5), r"takes \w+\[5"),
+    ],
+)
+def test_partitions_of_different_exports_are_refused(tmp_path, edit, message):
+    path = partition_and_compare(tmp_path, NONZERO, "rknn").path
+    edit(model := onnx.load(part_path := path.with_name("m.1.onnx")))
+    onnx.save(model, part_path)
+    with pytest.raises(paddlemap.PaddlemapError, match=message):
+        paddlemap.inspect(path)
+
+
+def test_directory_with_the_name_of_a_partition_is_refused(tmp_path):
+    (tmp_path / "m.partitions.json").mkdir()
+    (tmp_path / "n.0.onnx").symlink_to(os.devnull)
+    for name, message in (("m.onnx", "it is a directory"), ("n.onnx", "not a regular file")):
+        with pytest.raises(paddlemap.PaddlemapError, match=message):
+            paddlemap.optimize(save_onnx(tmp_path / "in.onnx", NONZERO), tmp_path / name, partition=True)

@@ -113,3 +113,21 @@ def test_fp16_with_data_keeps_imprecise_layers_in_float32(tmp_path):
     assert summary.float16_layers == (1, 2)
     dtypes = {tensor.name: tensor.data_type for tensor in onnx.load(summary.path).graph.initializer}
     assert (dtypes["a"], dtypes["b"]) == (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16)
+
+
+def test_tuning_drops_a_gain_that_the_final_comparison_does_not_repeat(monkeypatch):
+    comparisons = iter([SpeedComparison(1.1, True), SpeedComparison(1.0, False)])
+    monkeypatch.setattr(tuning, "compare_speed", lambda *_: next(comparisons))
+
+    def load_variant(choices):
+        choices.defaults = {"rule: a": False}
+        return lambda: None
+
+    assert tuning.tune_choices(load_variant, 60, str) == ({}, 1.0, 1, False)
+
+
+def test_fp16_with_data_refuses_a_model_without_an_accurate_layer(tmp_path):
+    text = "g (float[N,64] x) => (float[N,64] y) { h = MatMul(x, a) y = Sin(h) }"
+    path = save_model(parse_model(text, a=random_floats(64, 64) * 30), tmp_path)
+    with pytest.raises(PaddlemapError, match="No layer can run in float16"):
+        paddlemap.optimize(path, fp16=True, data={"x": random_floats(4, 64)})

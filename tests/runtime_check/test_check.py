@@ -1,6 +1,7 @@
 """The check of a file on its runtime. A plugin's toolchain stands in for a faulty runtime."""
 
 import textwrap
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -109,11 +110,38 @@ def test_only_a_near_tie_may_be_resolved_otherwise(second_weight, is_accepted):
             paddlemap.optimize(model, **options)
 
 
-def test_near_ties_in_a_ranking_do_not_excuse_wrong_scores():
-    text = """g (float[1, 1] x) => (float[1, 4] y, int64[1, 4] indices) <int64[1] k = {4}> {
-        scores = MatMul(x, w)\n y, indices = TopK(scores, k) }"""
-    with pytest.raises(PaddlemapError, match="the output y"):
-        paddlemap.optimize(save_model(text, w=np.ones((1, 8))), **create_options(on_run="outputs[0] *= 1.02"))
+def test_one_near_tie_does_not_excuse_other_rows():
+    text = "g (float[1, 1] x) => (int64[8] y) <int64[2] shape = {8, 2}> {"
+    text += " h = MatMul(x, w)\n scores = Reshape(h, shape)\n y = ArgMax<axis=1, keepdims=0>(scores) }"
+    model = save_model(text, w=[[1, 1 + 1e-7, *[1, 2] * 7]])
+    with pytest.raises(PaddlemapError, match="8 of 8 values differ"):
+        paddlemap.optimize(
+            model, **create_options(on_run="outputs[0] = 1 - outputs[0] if 'ArgMax' in ops else outputs[0]")
+        )
+
+
+@pytest.mark.parametrize("factor", [1, 1.02])
+def test_tied_detections_may_be_reordered_but_not_scored_otherwise(factor):
+    text = """g (float[1, 1] x) => (float[8, 2] y) <int64[1] k = {8}> {
+        scores = MatMul(w, x)\n best, indices = TopK<axis=0>(scores, k)\n labels = Cast<to=1>(indices)
+        y = Concat<axis=1>(labels, best) }"""
+    model = save_model(text, w=np.ones((8, 1)))
+    options = create_options(
+        on_run=f"outputs[0] = outputs[0][::-1] * np.float32([1, {factor}]) if 'Concat' in ops else outputs[0]"
+    )
+    with nullcontext() if factor == 1 else pytest.raises(PaddlemapError, match="the output y"):
+        assert paddlemap.optimize(model, "out.onnx", **options).check.status == "passed"
+
+
+def test_partition_of_the_accelerator_is_checked_and_the_host_is_not():
+    options = {
+        "partition": True,
+        **create_options("assert 'TopK' not in ops", constraint='TargetConstraint("rejected", "TopK", "")'),
+    }
+    assert paddlemap.export(CLASSIFIER, "out.onnx", **options).check.status == "passed"
+    create_options(REPLACE_OPERATOR.format("Sigmoid", "Tanh"), constraint='TargetConstraint("rejected", "TopK", "")')
+    with pytest.raises(PaddlemapError, match=r"\(Sigmoid\)"):
+        paddlemap.export(CLASSIFIER, "out.onnx", **options)
 
 
 @pytest.mark.parametrize("is_unmeasured", [True, False])
