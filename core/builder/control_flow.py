@@ -142,21 +142,21 @@ class _LoopVariable:
         if self.is_empty and result.elements == ():
             return True
         if assumed is None or self.initial_value is None or self.is_empty:
-            return self._reinitialize(g, result)
+            return self._reinitialize_value(g, result)
         has_different_type = (assumed.dtype, assumed.is_sequence) != (actual.dtype, actual.is_sequence)
         has_different_rank = None not in (assumed.shape, actual.shape) and len(assumed.shape or ()) != result.rank
         if (has_different_type or has_different_rank) and not self._is_reinitialized:
             if not is_read or _is_undefined(self.initial_value):
-                return self._reinitialize(g, result)
+                return self._reinitialize_value(g, result)
             if not has_different_type and dimensions.multiply_dims((*self.initial_value.dims, *result.dims)) == 1:
-                return self._reinitialize(g, result, g.reshape(self.initial_value, [1] * result.rank))
+                return self._reinitialize_value(g, result, g.reshape(self.initial_value, [1] * result.rank))
             is_widening = (assumed.dtype, actual.dtype) == (dtypes.INT32, dtypes.INT64)
             if (
                 has_different_type
                 and not result.is_sequence
                 and (is_widening or _is_cast_lossless(g, self.initial_value, result.dtype))
             ):
-                return self._reinitialize(g, result, g.cast(self.initial_value, result.dtype))
+                return self._reinitialize_value(g, result, g.cast(self.initial_value, result.dtype))
         if has_different_type:
             raise Unsupported(
                 f"a loop variable starts as {self.initial_value} and becomes {result}; ONNX keeps one dtype"
@@ -172,7 +172,7 @@ class _LoopVariable:
         self.varying_axes |= changed_axes
         return not changed_axes
 
-    def _reinitialize(self, g: TensorBuilder, result: Value, initial_value: Value | None = None) -> bool:
+    def _reinitialize_value(self, g: TensorBuilder, result: Value, initial_value: Value | None = None) -> bool:
         """Paddle initializes a variable that the body writes first with a placeholder of arbitrary dtype and rank."""
         self.initial_value = _create_placeholder(g, _get_type(result)) if initial_value is None else initial_value
         self.type = _get_type(result if result.is_sequence else self.initial_value)

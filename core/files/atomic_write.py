@@ -204,7 +204,7 @@ class _Replacement:
         self.journal.truncate(0)
 
     def is_used(self, name: str, model: Path) -> bool:
-        """Whether `model`, or a model beside it such as a copy of the old one, refers to this data file."""
+        """Return True if `model`, or a model beside it such as a copy of the old one, refers to this data file."""
         return any(
             name in read_references(path).locations
             for path in model.parent.iterdir()

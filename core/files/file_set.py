@@ -35,7 +35,7 @@ def replace_file_set(
             transaction.new_directory.mkdir(parents=True)
             write_files(transaction.new_directory)
             new_names = os.listdir(transaction.new_directory)
-            transaction.commit(new_names, list_old_files(new_names))
+            transaction.commit_files(new_names, list_old_files(new_names))
     except OSError as error:
         problem = f"{error.strerror or error}. Check the path, its permissions and the free space."
         raise create_write_error(index_path, problem) from error
@@ -47,7 +47,7 @@ class _Transaction:
         self.root = get_temporary_path(index_path, role)
         self.new_directory, self.old_directory, self.journal = self.root / "new", self.root / "old", self.root / "names"
 
-    def commit(self, new_names: list[str], old_names: Collection[str]) -> None:
+    def commit_files(self, new_names: list[str], old_names: Collection[str]) -> None:
         self.old_directory.mkdir()
         for name in new_names:
             with suppress(OSError):  # private weights stay private, where there is an old file

@@ -113,7 +113,7 @@ def write_metadata(config: TaskConfig) -> dict[str, str]:
 
 
 def read_metadata(metadata: Mapping[str, str]) -> TaskConfig | None:
-    """Return the configuration that an export carries, or None if it has none."""
+    """Return the configuration in `metadata`, or None if there is none."""
     if metadata.keys().isdisjoint((_TASK, _LABELS, _PREPROCESSING)):
         return None
     try:

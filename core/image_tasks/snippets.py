@@ -27,8 +27,8 @@ def create_snippet(
         *[f'labels = json.loads({runtime.metadata_expression}["paddlemap.labels"])'] * uses_labels,
         f"outputs = {runtime.run_expression}",
     ]
-    output_names = f"[{', '.join(_quote(output.name) for output in outputs)}]"
-    fields = {"path": _quote(path), "input_name": _quote(input_names[0]), "output_names": output_names}
+    output_names = f"[{', '.join(_quote_string(output.name) for output in outputs)}]"
+    fields = {"path": _quote_string(path), "input_name": _quote_string(input_names[0]), "output_names": output_names}
     return "\n".join([*(template.format(**fields) for template in templates), *result_lines])
 
 
@@ -67,7 +67,7 @@ def _list_detection_lines(config: TaskConfig, outputs: Sequence[Tensor], label: 
     ]
 
 
-def _quote(text: str) -> str:
+def _quote_string(text: str) -> str:
     literal = repr(text)
     return literal if '"' in text or "'" in text else f'"{literal[1:-1]}"'
 

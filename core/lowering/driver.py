@@ -351,7 +351,7 @@ def _get_source_vars(op: Op, index: int) -> list[Var]:
 
 
 def _is_rank_1_scalar_slice(op: Op) -> bool:
-    """Whether this is a slice that drops every axis and still gives [1], as under FLAGS_set_to_1d."""
+    """Return True if `op` is a slice that drops every axis and still gives [1], as under FLAGS_set_to_1d."""
     if op.name != "slice" or not isinstance(decreased_axes := op.attrs.get("decrease_axis"), list):
         return False
     shapes = [var.shape for var in flatten_ports([op.inputs.get("input"), *op.results]) if not var.is_array]
@@ -390,7 +390,7 @@ def _are_compatible(declared: tuple[int, ...] | None, actual: Shape | None) -> b
 
 
 def _is_wrapped(results: Any) -> bool:
-    """Whether a mapper whose one result is a list returned `(items,)` and not `items`."""
+    """Return True if a mapper whose one result is a list returned `(items,)` and not `items`."""
     return not isinstance(results, (Value, Complex)) and len(results) == 1 and isinstance(results[0], list)
 
 

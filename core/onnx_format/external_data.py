@@ -31,7 +31,7 @@ class References(NamedTuple):
 
 
 def is_onnx_model(path: Path) -> bool:
-    """Whether the file has the fields of a ModelProto from `ir_version` up to `graph`. It may be truncated after."""
+    """Return True if `path` has a ModelProto's fields from `ir_version` to `graph`. The rest may be truncated."""
     with path.open("rb") as file, suppress(ValueError, OverflowError):
         if file.read(1) == _IR_VERSION_TAG:
             read_varint(file)

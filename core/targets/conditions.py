@@ -37,7 +37,7 @@ def has_non_constant_arguments(node: Node) -> bool:
 
 
 def get_input_rank(node: Node) -> int:
-    """Return the rank of the first input, or 0 if it is unknown."""
+    """Return the rank of the first input of `node`, or 0 for an unknown rank."""
     return len(node.get_input(0).shape or ())
 
 

@@ -115,7 +115,7 @@ def find_violations(
 
 
 def _check_computed_constraint(target: Target, constraint: TargetConstraint) -> None:
-    """Those that a function of the target returns could not be checked when it was registered."""
+    """A `constraint` that a function of `target` returns could not be checked at registration."""
     try:
         check_constraint(constraint)
     except (TypeError, ValueError) as error:

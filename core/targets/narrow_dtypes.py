@@ -74,7 +74,7 @@ def list_int64_constraints(runtime: str, graph: Graph) -> list[TargetConstraint]
         return is_ordering or not wide_outputs.isdisjoint(node.outputs)
 
     def may_overflow(node: Node) -> bool:
-        """Return True if an int32 overflow may first occur at this node. Shapes are assumed to fit."""
+        """Return True if an int32 overflow may first occur at `node`. Shapes are assumed to fit."""
         result = node.output
         if result.dtype != INT64 or result.elements is not None or ranges[result].magnitude <= INT32_MAX + 1:
             return False

@@ -38,7 +38,7 @@ def partition_graph(graph: Graph, target: Target, value_names: Mapping[Value | N
 
 
 def _classify_nodes(graph: Graph, target: Target) -> tuple[set[Node], set[Node]]:
-    """Return the top-level nodes that must run on the host, and those that had better."""
+    """Return the top-level nodes of `graph` that must run on the host, and the nodes that prefer the host."""
     owners = {nested: node for node in graph.nodes for nested in placement.list_nested_nodes(node)}
     host_nodes, cpu_nodes = set[Node](), set[Node]()
     for node, constraint in find_violations(target, graph):

@@ -75,7 +75,7 @@ def write_model(proto_builder: ModelProtoBuilder, path: Path, data_name: str | N
 
 
 def write_temporary_file(proto_builder: ModelProtoBuilder, path: Path) -> Path:
-    """Write a new file that is only run, so it need not reach the disk."""
+    """Write the temporary file `path`, without flushing to the disk."""
     if not _is_within_protobuf_limit(proto_builder):
         write_model(proto_builder, path)
         return path

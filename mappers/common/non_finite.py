@@ -22,7 +22,7 @@ _MAX_CONSTANT_SIZE = 1 << 16  # elements; larger weights are not loaded
 def _is_reachable(
     x: Value, matches: Callable[[Array], Array], is_sink: Callable[[Value], object], is_source: Callable[[Value], bool]
 ) -> bool:
-    """Whether x can depend on an input, a source or a constant that `matches`, by a path of floats with no sink."""
+    """Return True if floats without a sink lead to `x` from an input, a source or a constant that `matches`."""
     pending = [x]
     for _ in range(_MAX_VISITED):
         if not pending:

@@ -101,7 +101,7 @@ class _Gradient(Mapper):
             arguments.setdefault("x", gradient)
         elif name == "cast":
             return {"x": g.cast(gradient, arguments["x"].dtype)}
-        return _differentiate(g, self._apply_forward, arguments, names, [gradient])
+        return _differentiate_ports(g, self._apply_forward, arguments, names, [gradient])
 
     def _compute_directly(self, g: Builder, arguments: Arguments, out: Value, gradient: Any, port: str) -> Value:
         """The operators whose gradient gets too little to run their mapper, or differs from ONNX's at a tie."""
@@ -155,14 +155,14 @@ class _Gradient(Mapper):
 
     def _compute_reduced_extremum(self, g: Builder, arguments: Arguments, gradient: Value) -> Value:
         """Equal elements share the gradient. In Paddle 2, each gets all of it."""
-        (shares,) = _differentiate(g, self._apply_forward, arguments, ["x"], [gradient]).values()
+        (shares,) = _differentiate_ports(g, self._apply_forward, arguments, ["x"], [gradient]).values()
         if not self._is_legacy:
             return shares  # type: ignore[no-any-return]
-        (counts,) = _differentiate(g, self._apply_forward, arguments, ["x"], [g.full_like(gradient, 1)]).values()
+        (counts,) = _differentiate_ports(g, self._apply_forward, arguments, ["x"], [g.full_like(gradient, 1)]).values()
         return g.Where(counts > 0, shares / g.Where(counts > 0, counts, 1.0), 0.0)
 
 
-def _differentiate(
+def _differentiate_ports(
     g: Builder,
     function: Callable[[Builder, Arguments], list[Value]],
     arguments: Arguments,
@@ -225,7 +225,7 @@ class SecondGradient(_Gradient):
         arguments = {**({} if "out" in arguments and len(names) == 1 else tangents), **arguments, "out_grad": gradient}
         results = self._get_signature(self.suffix).results
         ports = ["out_grad" if name == "grad_out_grad" else name.removesuffix("_grad") for name in results]
-        gradients = _differentiate(
+        gradients = _differentiate_ports(
             g,
             lambda tracer, values: [*self._compute_gradients(tracer, values, [*tangents]).values()],
             arguments,

@@ -13,7 +13,7 @@ def _reduce_loss(g: Builder, loss: Value, reduction: str) -> Value:
 
 
 def _gather_negative_scores(g: Builder, scores: Value, label: Value, axis: int, ignore_index: int) -> Value:
-    """Minus the score of each label's class, or 0 where it is ignored. The class axis stays, with size 1."""
+    """Return the negated score of each `label`, or 0 for `ignore_index`. `axis` stays, with size 1."""
     label = g.cast(label if label.rank == scores.rank else g.unsqueeze(label, [scores.normalize_axis(axis)]), INT64)
     is_ignored = g.Equal(label, ignore_index)
     return g.Where(is_ignored, 0, -g.GatherElements(scores, g.Where(is_ignored, 0, label), axis=axis))

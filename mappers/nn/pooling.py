@@ -59,7 +59,7 @@ class _PoolGeometry(NamedTuple):
         return [*self.begin_pads, *(pad + ceil_pad for pad, ceil_pad in zip(self.end_pads, self.ceil_pads))]
 
     def pad_input(self, g: Builder, x: Value, value: float | None = None) -> Value:
-        """x with explicit padding, enough for every window to lie inside it."""
+        """Return `x` padded with `value`, so that every window lies inside the result."""
         pads = self.effective_pads
         for i, size in enumerate(get_spatial_dims(g, x) if self.may_exceed_input else ()):
             if isinstance(size, Value):

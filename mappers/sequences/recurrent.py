@@ -18,7 +18,7 @@ class TimeSteps:
     def __init__(self, sequences: Sequences, is_reverse: bool) -> None:
         self.g, self.sequences, self.is_reverse = sequences.g, sequences, is_reverse
 
-    def _pad(self, batch: Batch, x: Value) -> Value:
+    def _pad_rows(self, batch: Batch, x: Value) -> Value:
         steps = self.g.arange(batch.max_length)[:, None]
         rows = batch.starts + batch.lengths - 1 - steps if self.is_reverse else batch.starts + steps
         return batch.gather_steps(x, rows)
@@ -31,7 +31,7 @@ class TimeSteps:
         g, sequences = self.g, self.sequences
 
         def run_batch(batch: Batch) -> Value:
-            padded = self._pad(batch, x)
+            padded = self._pad_rows(batch, x)
             y = emit_layer(padded, *(None if state is None else batch.select_members(state) for state in states))
             return g.reshape(y, [g.size(padded, 0), batch.count, size])
 
@@ -165,7 +165,7 @@ def emit_lstm(
     activations: tuple[str, str, str],
     use_peepholes: bool,
     is_cell_used: bool,
-    project: Callable[[Value], Value] | None = None,
+    project_hidden_state: Callable[[Value], Value] | None = None,
     cell_clip: float = 0,
 ) -> list[Value]:
     """Return the hidden rows and, if `is_cell_used`, the cell's. `activations`: of the gates, candidate and cell.
@@ -189,9 +189,9 @@ def emit_lstm(
         cell = _apply_activation(g, activations[1], candidate) * compute_gate(0, cell) + cell * compute_gate(1, cell)
         cell = g.Clip(cell, -cell_clip, cell_clip) if cell_clip > 0 else cell
         hidden = compute_gate(2, cell) * _apply_activation(g, activations[2], cell)
-        return [project(hidden) if project else hidden, cell]
+        return [project_hidden_state(hidden) if project_hidden_state else hidden, cell]
 
-    needs_loop = is_cell_used or project or (peepholes and "LSTM.P" in g.avoid)
+    needs_loop = is_cell_used or project_hidden_state or (peepholes and "LSTM.P" in g.avoid)
     if _has_onnx_kernel(g, "LSTM", x, activations) and not needs_loop:
         p = g.concat([peepholes[i] for i in (0, 2, 1)], 0) if peepholes else None
         return [_emit_layer(steps, "LSTM", x, weight, bias[: 4 * size], states, activations, reorder_gates, p)]
@@ -243,7 +243,7 @@ class Lstm(Mapper):
         cell_clip: float = 0,
         proj_clip: float = 0,
     ) -> Values:
-        def project(hidden: Value) -> Value:
+        def project_hidden_state(hidden: Value) -> Value:
             assert proj_weight is not None
             # Paddle applies cell_activation wherever proj_activation is not the identity.
             name = proj_activation if _get_activation(proj_activation) == "Identity" else cell_activation
@@ -259,6 +259,6 @@ class Lstm(Mapper):
             (gate_activation, candidate_activation, cell_activation),
             use_peepholes,
             self.op.is_used(1),
-            None if proj_weight is None else project,
+            None if proj_weight is None else project_hidden_state,
             cell_clip,
         )

@@ -5,7 +5,7 @@ from paddlemap.mappers.common.indices import require_length
 
 
 def _compute_cell_weights(g: Builder, fractions: Value, cells: Int) -> Value:
-    """Along a new last axis, the linear weight of each cell at these fractions of the whole extent."""
+    """Return the linear weight of each of the `cells` at `fractions` of the extent, along a new last axis."""
     count = g.cast(cells, fractions.dtype)
     centers = g.Min(g.Relu(fractions * count - 0.5), count - 1)
     return g.Relu(1 - g.Abs(centers[..., None] - g.arange(cells, fractions.dtype)))

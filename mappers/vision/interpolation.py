@@ -81,7 +81,7 @@ def _is_possibly_downsampled(axis: _Axis) -> bool:
 
 
 def _has_upstream_transpose(x: Value) -> bool:
-    """Whether a runtime's optimizer could move an earlier Transpose down to here."""
+    """Return True if a runtime's optimizer could move an earlier Transpose down to here."""
     pending, visited = [x], set()
     while pending:
         node = pending.pop().node
@@ -129,7 +129,7 @@ def _emit_resize(g: Builder, x: Value, axes: Sequence[_Axis], sampling: _Samplin
 
 
 def _is_float32_scale_exact(axis: _Axis) -> bool:
-    """Whether a float32 scale gives Paddle's output size. Runtimes multiply in float32, ONNX's checker in float64."""
+    """Return True if a float32 scale gives Paddle's size, in a runtime's float32 and in the checker's float64."""
     if axis.scale is None or axis.scale.scalar is None:
         return axis.scale is not None and axis.scale.dtype == FLOAT32
     lengths = np.array([axis.size]) if isinstance(axis.size, int) else np.arange(_MAX_CHECKED_SIZE)
@@ -194,7 +194,7 @@ def _resample_axis(g: Builder, x: Value, axis_index: int, axis: _Axis, step: Val
     return weighted_sum  # type: ignore[return-value]
 
 
-def _resample_antialiased(
+def _resample_with_antialiasing(
     g: Builder, x: Value, axis_index: int, axis: _Axis, step: Value, sampling: _Sampling
 ) -> Value:
     """Antialiasing: the kernel widens with the step, and its weights within the image are scaled to sum to 1."""
@@ -289,7 +289,7 @@ class Interpolate(Mapper):
             return resized
         for axis_index, (axis, step) in reversed(list(enumerate(zip(axes, _compute_steps(g, axes, sampling)), 2))):
             if axis.factor != 1:
-                x = (_resample_antialiased if sampling.antialias else _resample_axis)(
+                x = (_resample_with_antialiasing if sampling.antialias else _resample_axis)(
                     g, x, axis_index, axis, step, sampling
                 )
         return x

@@ -33,12 +33,12 @@ class Correlation(Mapper):
         if not 0 <= (steps := max_displacement // stride2) <= _MAX_STEPS:
             raise Unsupported(f"max_displacement // stride2 is {steps}; expected 0 to {_MAX_STEPS}")
 
-        def crop_shifted(x: Value, *shift: int) -> Value:
+        def crop_shifted_window(x: Value, *shift: int) -> Value:
             starts, ends = [max_displacement + s for s in shift], [s - max_displacement or END for s in shift]
             return g.slice(x, [2, 3], starts, ends, [stride1] * 2)
 
         first, second = (pad_spatial_axes(g, x, [pad_size] * 4) for x in (input1, input2))
-        reference, shifts = crop_shifted(first, 0, 0), [step * stride2 for step in range(-steps, steps + 1)]
+        reference, shifts = crop_shifted_window(first, 0, 0), [step * stride2 for step in range(-steps, steps + 1)]
         return g.concat(
-            [g.ReduceMean(reference * crop_shifted(second, dy, dx), [1]) for dy in shifts for dx in shifts], 1
+            [g.ReduceMean(reference * crop_shifted_window(second, dy, dx), [1]) for dy in shifts for dx in shifts], 1
         )

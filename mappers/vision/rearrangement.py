@@ -10,7 +10,7 @@ from paddlemap.mappers.tensor.padding import pad_axes
 
 
 def _get_image_dims(g: Builder, x: Value, data_format: str = "NCHW") -> tuple[bool, Int, Int, Int, Int]:
-    """Whether the channels come first; then the batch size, channels, height and width."""
+    """Return True if the channels of `x` come first, and then its batch size, channels, height and width."""
     is_channels_first = lookup_option("data_format", data_format, {"NCHW": True, "NHWC": False})
     n, a, b, c = require_length(4, g.sizes(x), "the input's shape")
     return (is_channels_first, n, a, b, c) if is_channels_first else (is_channels_first, n, c, a, b)

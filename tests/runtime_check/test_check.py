@@ -113,7 +113,7 @@ def test_only_a_near_tie_may_be_resolved_otherwise(second_weight, is_accepted):
 def test_one_near_tie_does_not_excuse_other_rows():
     text = "g (float[1, 1] x) => (int64[8] y) <int64[2] shape = {8, 2}> {"
     text += " h = MatMul(x, w)\n scores = Reshape(h, shape)\n y = ArgMax<axis=1, keepdims=0>(scores) }"
-    model = save_model(text, w=[[1, 1 + 1e-7, *[1, 2] * 7]])
+    model = save_model(text, w=[[1, 1 + 1e-7, *[1, 2, 2, 1] * 3, 1, 2]])
     with pytest.raises(PaddlemapError, match="8 of 8 values differ"):
         paddlemap.optimize(
             model, **create_options(on_run="outputs[0] = 1 - outputs[0] if 'ArgMax' in ops else outputs[0]")

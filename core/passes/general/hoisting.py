@@ -57,7 +57,7 @@ def _extract_invariants(body: Graph, runs_at_least_once: bool) -> list[Node]:
 
 
 def _cannot_fail(node: Node) -> bool:
-    """Return True if the node succeeds for all graph inputs, so that it may run although the loop does not."""
+    """Return True if `node` succeeds for all graph inputs, and so may run although the loop does not."""
     if any(value.shape is None for value in node.operands):
         return False
     shapes = [value.dims for value in node.operands]

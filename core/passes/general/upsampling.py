@@ -24,7 +24,7 @@ _REPEATING_MODES = {("asymmetric", "floor"), ("half_pixel", "round_prefer_floor"
 
 
 def _is_upsampling(resize: Node | None) -> bool:
-    """Return True if it resizes only the height and width of an image batch, and is not known to shrink them."""
+    """Return True if `resize` changes only the height and width of an image batch, and is not known to shrink."""
     if resize is None or resize.attrs.get("coordinate_transformation_mode") == "tf_crop_and_resize":
         return False
     input_shape, output_shape, scales = (

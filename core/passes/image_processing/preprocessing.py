@@ -119,22 +119,22 @@ class _StepEmitter:
         for index, step in enumerate(config.steps):
             new_size = compute_output_size(step, *self.size, self.math)
             if isinstance(step, Resize):
-                self._resize(step, new_size)
+                self._emit_resize(step, new_size)
             elif isinstance(step, CenterCrop):
-                self._crop(new_size, _is_crop_safe(config.steps[:index], step))
+                self._emit_crop(new_size, _is_crop_safe(config.steps[:index], step))
             elif isinstance(step, CenterPad):
                 self._pad_center(new_size)
             elif isinstance(step, CropMargin):
                 new_size = self._crop_margin(step, np.array(LUMA_WEIGHTS)[to_rgb])
             elif isinstance(step, Warp):
-                self._warp(step)
+                self._emit_warp(step)
             elif isinstance(step, Grayscale):
                 self._convert_to_grayscale(np.array(step.weights)[to_rgb])
             elif isinstance(step, Normalize):
                 mean, std = np.array(step.mean)[to_rgb], np.array(step.std)[to_rgb]
                 self.scale, self.shift = self.scale * step.scale / std, (self.shift * step.scale - mean) / std
             else:
-                self._pad(np.array(step.value)[to_rgb], new_size)
+                self._emit_pad(np.array(step.value)[to_rgb], new_size)
             self.size = new_size
             self.is_uint8 &= not isinstance(step, (Normalize, Pad))
         x = self.x if (self.scale == 1).all() else self.x * self._create_channel_constant(self.scale)
@@ -143,7 +143,7 @@ class _StepEmitter:
     def _create_channel_constant(self, array: Array) -> Value:
         return self.g.const(array[0] if (array == array[0]).all() else array.reshape(3, 1, 1), dtypes.FLOAT32)
 
-    def _resize(self, step: Resize, size: tuple[Any, Any]) -> None:
+    def _emit_resize(self, step: Resize, size: tuple[Any, Any]) -> None:
         g, is_pillow = self.g, step.backend == "pillow"
         attributes: dict[str, Any] = {"mode": step.interpolation}
         if step.interpolation not in ("nearest", "linear", "cubic"):
@@ -164,7 +164,7 @@ class _StepEmitter:
             if step.interpolation == "cubic":
                 self.x = g.Clip(self.x, 0.0, 255.0)
 
-    def _crop(self, size: tuple[Any, Any], is_safe: bool) -> None:
+    def _emit_crop(self, size: tuple[Any, Any], is_safe: bool) -> None:
         g, starts = self.g, [self.math.divide(old - new, 2) for old, new in zip(self.size, size)]
         if is_safe:
             self.x = g.slice(self.x, [2, 3], starts, [start + new for start, new in zip(starts, size)])
@@ -196,7 +196,7 @@ class _StepEmitter:
         self.x = g.slice(self.x, [2, 3], starts, ends)
         return g.size(self.x, 2), g.size(self.x, 3)
 
-    def _warp(self, step: Warp) -> None:
+    def _emit_warp(self, step: Warp) -> None:
         """Without a rotation, each axis is interpolated on its own."""
         g, (height, width) = self.g, (self.g.cast(side, dtypes.FLOAT32) for side in self.size)
         for axis, size, count in ((2, height, step.height), (3, width, step.width)):
@@ -218,7 +218,7 @@ class _StepEmitter:
         self.x = self.g.ReduceSum(self.x * self._create_channel_constant(self.scale * weights), [1])
         self.scale, self.shift = np.ones(3), np.full(3, self.shift @ weights)
 
-    def _pad(self, value: Array, size: tuple[Any, Any]) -> None:
+    def _emit_pad(self, value: Array, size: tuple[Any, Any]) -> None:
         fill = (value - self.shift) / self.scale
         if not (fill == fill[0]).all():  # Pad takes one value for all channels
             self.x, self.shift, fill = self.x - self._create_channel_constant(fill), value, np.zeros(3)

@@ -69,7 +69,7 @@ class Convolution(NamedTuple):
         return np.zeros(self.out_channels, self.weight.dtype) if self.bias is None else np.asarray(self.bias.const)
 
     def emit(self, x: Value, weight: Value | None, bias: Value | None, **changes: Any) -> Value:
-        """Emit a convolution with these attributes, under the same layer name."""
+        """Emit a convolution of `x`, `weight` and `bias`, with the attributes and the layer name of `self.node`."""
         g = get_builder(x)
         g.layer = self.node.layer
         return g.emit(self.node.op, [x, weight, bias], self.node.attrs | changes)[0]

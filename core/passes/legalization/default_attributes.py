@@ -29,7 +29,7 @@ def write_default_attributes(graph: Graph, g: Builder) -> None:
 
 
 def _get_window_defaults(node: Node, op_schema: Schema) -> dict[str, Any]:
-    """These depend on the rank, so the schema does not hold them."""
+    """Return the defaults that depend on the rank of `node`, which `op_schema` lacks."""
     kernel = node.attrs.get("kernel_shape") or (dimensions.get_static_shape(node.get_input(1).shape) or ())[2:]
     spatial_rank = len(kernel)
     defaults = {"kernel_shape": tuple(kernel), "strides": (1,) * spatial_rank, "dilations": (1,) * spatial_rank}

@@ -10,7 +10,7 @@ _UNSUPPORTED_ATTRIBUTES = ("activation_alpha", "activation_beta", "clip", "input
 
 
 def emit_recurrence_loop(g: Builder, node: Node) -> list[Value] | None:
-    """Return the outputs of a GRU, LSTM or RNN, or None if it has sequence lengths, peepholes or rare attributes."""
+    """Return the outputs of a GRU, LSTM or RNN. Return None if `node` has lengths, peepholes or rare attributes."""
     has_other_inputs = any(node.get_optional_input(index) is not None for index in (4, 7))
     has_other_activations = set(node.attrs.get("activations", ())) - {"Relu", "Sigmoid", "Tanh"}
     if has_other_inputs or has_other_activations or any(map(node.attrs.get, _UNSUPPORTED_ATTRIBUTES)):
@@ -34,25 +34,25 @@ def _emit_direction(g: Builder, node: Node, index: int, is_reverse: bool) -> lis
     reversed_steps = step_count - 1 - g.arange(step_count)
     projections = g.MatMul(g.Gather(x, reversed_steps) if is_reverse else x, weight) + bias
 
-    def activate(position: int, value: Value) -> Value:
+    def apply_activation(position: int, value: Value) -> Value:
         return g.emit(activations[position], [value])[0]
 
     def run_step(step: Value, hidden: Value, *cell: Value) -> list[Value | None]:
         input_term, hidden_term = g.Gather(projections, step), g.MatMul(hidden, recurrent_weight) + recurrent_bias
         if node.op == "RNN":
-            states = [activate(0, input_term + hidden_term)]
+            states = [apply_activation(0, input_term + hidden_term)]
         elif node.op == "LSTM":
             gates, candidate = g.split(input_term + hidden_term, [3 * size, size], 1)
-            input_gate, output_gate, forget_gate = g.split(activate(0, gates), 3, 1)
-            next_cell = forget_gate * cell[0] + input_gate * activate(1, candidate)
-            states = [output_gate * activate(2, next_cell), next_cell]
+            input_gate, output_gate, forget_gate = g.split(apply_activation(0, gates), 3, 1)
+            next_cell = forget_gate * cell[0] + input_gate * apply_activation(1, candidate)
+            states = [output_gate * apply_activation(2, next_cell), next_cell]
         else:
-            update_gate, reset_gate = g.split(activate(0, (input_term + hidden_term)[:, : 2 * size]), 2, 1)
+            update_gate, reset_gate = g.split(apply_activation(0, (input_term + hidden_term)[:, : 2 * size]), 2, 1)
             if node.attrs.get("linear_before_reset"):
                 reset_term = reset_gate * hidden_term[:, 2 * size :]
             else:
                 reset_term = g.MatMul(reset_gate * hidden, recurrent_weight[:, 2 * size :]) + recurrent_bias[2 * size :]
-            candidate = activate(1, input_term[:, 2 * size :] + reset_term)
+            candidate = apply_activation(1, input_term[:, 2 * size :] + reset_term)
             states = [candidate + update_gate * (hidden - candidate)]
         return [None, *states, states[0]]
 

@@ -70,13 +70,15 @@ def _compute_coordinates(g: Builder, transformation: str, size: Int, output_size
 
 
 def _sample_axis(g: Builder, x: Value, axis: int, coordinates: Value, size: Int, attrs: dict[str, Any]) -> Value:
-    def gather_clamped(indices: Value) -> Value:
+    def gather_clamped_pixels(indices: Value) -> Value:
         return g.Gather(x, g.cast(g.Min(g.Max(indices, 0), g.cast(size - 1, FLOAT32)), INT64), axis=axis)
 
     mode, nearest_mode = attrs.get("mode", "nearest"), attrs.get("nearest_mode", "round_prefer_floor")
     if mode == "nearest":
         shifted = coordinates + {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(nearest_mode, 0)
-        return gather_clamped(g.Ceil(shifted) if nearest_mode in ("ceil", "round_prefer_floor") else g.Floor(shifted))
+        return gather_clamped_pixels(
+            g.Ceil(shifted) if nearest_mode in ("ceil", "round_prefer_floor") else g.Floor(shifted)
+        )
     base_indices = g.Floor(coordinates)
     t = g.reshape(coordinates - base_indices, [-1, *[1] * (x.rank - axis - 1)])
     if mode == "linear":
@@ -85,4 +87,4 @@ def _sample_axis(g: Builder, x: Value, axis: int, coordinates: Value, size: Int,
         a, s = attrs.get("cubic_coeff_a", -0.75), 1 - t
         near, far = ((d * (a + 2) - (a + 3)) * d * d + 1 for d in (t, s))
         weights = {-1: t * s * s * a, 0: near, 1: far, 2: s * t * t * a}
-    return reduce(g.Add, (gather_clamped(base_indices + offset) * weight for offset, weight in weights.items()))
+    return reduce(g.Add, (gather_clamped_pixels(base_indices + offset) * weight for offset, weight in weights.items()))

@@ -52,10 +52,10 @@ def convert_node(g: Builder, node: Node, opset: int, output_count: int) -> list[
             dtype = {"scales": dtypes.FLOAT32}.get(name, dtypes.INT64)
             dtype = node.get_input(0).dtype if name in ("min", "max", "value") else dtype
             node.inputs.append(None if attribute is None else g.const([attribute] if name == "k" else attribute, dtype))
-    return RULES.get(node.op, _emit_unchanged)(g, node, opset, output_count)
+    return RULES.get(node.op, _emit_same_operator)(g, node, opset, output_count)
 
 
-def _emit_unchanged(g: Builder, node: Node, opset: int, output_count: int) -> list[Value]:
+def _emit_same_operator(g: Builder, node: Node, opset: int, output_count: int) -> list[Value]:
     return g.emit(node.op, node.inputs, node.attrs, output_count)
 
 
@@ -88,28 +88,28 @@ def _convert_clip(g: Builder, node: Node, opset: int, output_count: int) -> list
         and (high := node.get_optional_input(2)) is not None
     ):
         node.inputs[1] = g.Min(low, high)  # crossed bounds were an error
-    return _emit_unchanged(g, node, opset, output_count)
+    return _emit_same_operator(g, node, opset, output_count)
 
 
 @register_conversion("Mod")
 def _convert_mod(g: Builder, node: Node, opset: int, output_count: int) -> list[Value]:
     if g.opset < opset and dtypes.is_float(node.get_input(0).dtype) and not node.attrs.get("fmod"):
         raise NeedsOpset(opset, "a remainder of floats with the divisor's sign")
-    return _emit_unchanged(g, node, opset, output_count)
+    return _emit_same_operator(g, node, opset, output_count)
 
 
 @register_conversion("Pow")
 def _convert_pow(g: Builder, node: Node, opset: int, output_count: int) -> list[Value]:
     if g.opset < 12 and node.get_input(0).dtype != node.get_input(1).dtype:
         raise NeedsOpset(12, "a power of another dtype")
-    return _emit_unchanged(g, node, opset, output_count)
+    return _emit_same_operator(g, node, opset, output_count)
 
 
 @register_conversion("Pad")
 def _convert_pad(g: Builder, node: Node, opset: int, output_count: int) -> list[Value]:
     if node.attrs.get("mode") == "wrap" and g.opset < 19 <= opset:
         raise NeedsOpset(19, "Pad that wraps")
-    return _emit_unchanged(g, node, opset, output_count)
+    return _emit_same_operator(g, node, opset, output_count)
 
 
 @register_conversion(*REDUCTIONS)
@@ -126,14 +126,14 @@ def _convert_reduction(g: Builder, node: Node, opset: int, output_count: int) ->
         node.attrs.pop("noop_with_empty_axes", None)
     if node.op == "ReduceMax" and node.get_input(0).dtype == dtypes.BOOL and g.opset != opset:
         node.inputs[0] = g.cast(node.get_input(0), dtypes.FLOAT32)  # an empty maximum is -inf, which must be False
-        return [_emit_unchanged(g, node, opset, output_count)[0] > 0]
-    return _emit_unchanged(g, node, opset, output_count)
+        return [_emit_same_operator(g, node, opset, output_count)[0] > 0]
+    return _emit_same_operator(g, node, opset, output_count)
 
 
 @register_conversion("Squeeze")
 def _convert_squeeze(g: Builder, node: Node, opset: int, output_count: int) -> list[Value] | None:
     """Runtimes differ on what an empty list of axes means."""
-    return None if _is_empty(node.get_optional_input(1)) else _emit_unchanged(g, node, opset, output_count)
+    return None if _is_empty(node.get_optional_input(1)) else _emit_same_operator(g, node, opset, output_count)
 
 
 @register_conversion("Split")
@@ -147,14 +147,14 @@ def _convert_split(g: Builder, node: Node, opset: int, output_count: int) -> lis
             size = g.size(x, axis)
             step = (size + (output_count - 1)) // output_count
             return g.split(x, [*[step] * (output_count - 1), size - step * (output_count - 1)], axis)
-    return _emit_unchanged(g, node, opset, output_count)
+    return _emit_same_operator(g, node, opset, output_count)
 
 
 @register_conversion("Shape")
 def _convert_shape(g: Builder, node: Node, opset: int, output_count: int) -> list[Value]:
     if node.attrs and g.opset < 15:
         return [g.Shape(node.get_input(0))[node.attrs.get("start") : node.attrs.get("end")]]
-    return _emit_unchanged(g, node, opset, output_count)
+    return _emit_same_operator(g, node, opset, output_count)
 
 
 @register_conversion("Cast", "CastLike")
@@ -178,7 +178,7 @@ def _convert_dropout(g: Builder, node: Node, opset: int, output_count: int) -> l
 def _convert_batch_normalization(g: Builder, node: Node, opset: int, output_count: int) -> list[Value] | None:
     is_plain = output_count == 1 and not node.attrs.pop("training_mode", 0) and node.attrs.pop("spatial", 1)
     is_mixed = len({value.dtype for value in node.operands}) > 1
-    return _emit_unchanged(g, node, opset, output_count) if is_plain and not is_mixed else None
+    return _emit_same_operator(g, node, opset, output_count) if is_plain and not is_mixed else None
 
 
 @register_conversion("Gemm")
@@ -187,7 +187,7 @@ def _convert_gemm(g: Builder, node: Node, opset: int, output_count: int) -> list
         raise NeedsOpset(29, "Gemm whose first input is not a matrix")
     if g.opset < 11 and node.get_optional_input(2) is None:
         node.inputs[2:] = [g.const_like(0, node.get_input(0))]
-    return _emit_unchanged(g, node, opset, output_count)
+    return _emit_same_operator(g, node, opset, output_count)
 
 
 @register_conversion("Scatter")
@@ -200,7 +200,7 @@ def _convert_scatter_reduction(g: Builder, node: Node, opset: int, output_count:
     reduction = node.attrs.get("reduction", "none")
     if g.opset < (since := {"max": 18, "min": 18, "mean": 29}.get(reduction, 0)) <= opset:
         raise NeedsOpset(since, f"{node.op} with reduction={reduction}")
-    return None if reduction == "mean" else _emit_unchanged(g, node, opset, output_count)
+    return None if reduction == "mean" else _emit_same_operator(g, node, opset, output_count)
 
 
 @register_conversion("QuantizeLinear", "DequantizeLinear")
@@ -216,7 +216,7 @@ def _convert_quantization(g: Builder, node: Node, opset: int, output_count: int)
             used_dtypes := [v.dtype.name for v in node.operands if v.dtype.name in new_dtypes]
         ):
             raise NeedsOpset(since, f"{node.op} on {used_dtypes[0]}")
-    return _emit_unchanged(g, node, opset, output_count)
+    return _emit_same_operator(g, node, opset, output_count)
 
 
 @register_conversion("HammingWindow")
@@ -226,13 +226,13 @@ def _convert_hamming_window(g: Builder, node: Node, opset: int, output_count: in
         return None
     if g.opset >= 29:
         node.attrs.update(alpha=25 / 46, beta=21 / 46)
-    return _emit_unchanged(g, node, opset, output_count)
+    return _emit_same_operator(g, node, opset, output_count)
 
 
 @register_conversion("MeanVarianceNormalization")
 def _convert_mean_variance_normalization(g: Builder, node: Node, opset: int, output_count: int) -> list[Value] | None:
     """Before opset 29, ONNX Runtime adds no epsilon, and gives NaN where the variance is 0."""
-    return None if opset >= 29 else _emit_unchanged(g, node, opset, output_count)
+    return None if opset >= 29 else _emit_same_operator(g, node, opset, output_count)
 
 
 @register_conversion("Swish")
@@ -240,7 +240,7 @@ def _convert_swish(g: Builder, node: Node, opset: int, output_count: int) -> lis
     """ONNX Runtime expands this function only at opset 24."""
     x = node.get_input(0)
     return (
-        _emit_unchanged(g, node, opset, output_count)
+        _emit_same_operator(g, node, opset, output_count)
         if g.opset == opset
         else [x * g.Sigmoid(x * node.attrs.get("alpha", 1.0))]
     )
@@ -249,7 +249,7 @@ def _convert_swish(g: Builder, node: Node, opset: int, output_count: int) -> lis
 @register_conversion("RoiAlign")
 def _convert_roi_align(g: Builder, node: Node, opset: int, output_count: int) -> list[Value]:
     node.attrs.setdefault("coordinate_transformation_mode", "output_half_pixel" if opset < 16 else "half_pixel")
-    return _emit_unchanged(g, node, opset, output_count)
+    return _emit_same_operator(g, node, opset, output_count)
 
 
 @register_conversion("GridSample")
@@ -258,7 +258,7 @@ def _convert_grid_sample(g: Builder, node: Node, opset: int, output_count: int) 
         raise NeedsOpset(20, "GridSample on other than images")
     if (mode := node.attrs.get("mode", "nearest").removeprefix("bi")) != "nearest":
         node.attrs["mode"] = mode if g.opset >= 20 else f"bi{mode}"
-    return _emit_unchanged(g, node, opset, output_count)
+    return _emit_same_operator(g, node, opset, output_count)
 
 
 @register_conversion("DFT", "GroupNormalization")
@@ -292,7 +292,7 @@ def _convert_resize(g: Builder, node: Node, opset: int, output_count: int) -> li
         None if _is_empty(node.get_optional_input(i)) else node.get_optional_input(i) for i in (1, 2, 3)
     )
     node.inputs = [x, empty_input if roi is None else roi, empty_input if scales is None else scales, target]
-    return _emit_unchanged(g, node, opset, output_count)
+    return _emit_same_operator(g, node, opset, output_count)
 
 
 def has_semantic_change(op: str, old: int, new: int) -> bool:

@@ -94,7 +94,7 @@ def _make_names_unique(graph: GraphProto, interface_names: set[str], used_names:
     """Append `suffix` to each internal name that another partition uses. Tensors keep their names where possible."""
     new_names = {name: name for name in ("", *interface_names)}
 
-    def rename(name: str) -> str:
+    def rename_tensor(name: str) -> str:
         if name not in new_names:
             new_name = name
             while new_name in used_names:
@@ -105,11 +105,11 @@ def _make_names_unique(graph: GraphProto, interface_names: set[str], used_names:
     for part in _list_graphs(graph):
         sparse_values = [tensor.values for tensor in part.sparse_initializer]
         for info in (*part.input, *part.output, *part.value_info):
-            info.name = rename(info.name)
+            info.name = rename_tensor(info.name)
         for tensor in (*part.initializer, *sparse_values):
-            tensor.name = rename(tensor.name)
+            tensor.name = rename_tensor(tensor.name)
         for node in part.node:
-            node.input[:], node.output[:] = list(map(rename, node.input)), list(map(rename, node.output))
+            node.input[:], node.output[:] = list(map(rename_tensor, node.input)), list(map(rename_tensor, node.output))
             node.name = node.name and node.name + suffix
 
 

@@ -69,7 +69,9 @@ def extract_archive(archive: Path, file_kind: FileType) -> Iterator[Path]:
             raise
 
 
-def _open_decompressed(archive: Path, file_kind: FileType) -> tuple[io.BufferedIOBase, tuple[type[Exception], ...]]:
+def _open_decompressed_stream(
+    archive: Path, file_kind: FileType
+) -> tuple[io.BufferedIOBase, tuple[type[Exception], ...]]:
     """Return the tar stream, and the additional exceptions that its decompressor raises for corrupt data."""
     try:  # Python can be built without these modules
         if file_kind is FileType.XZ:
@@ -116,7 +118,7 @@ class _Unpacker:
                         self.extract_member(member.filename, source, time.mktime((*member.date_time, 0, 0, -1)))
 
     def extract_tar(self, file_kind: FileType) -> None:
-        raw, corruption_errors = _open_decompressed(self.archive, file_kind)
+        raw, corruption_errors = _open_decompressed_stream(self.archive, file_kind)
         with raw:
             stream = _TarStream(raw, self, corruption_errors)
             total_bytes = 0

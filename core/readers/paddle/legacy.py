@@ -184,5 +184,5 @@ def _decode_scalar(scalar: Any) -> Any:
 
 
 def _decode_callstack(encoded: bytes) -> list[str]:
-    """The lines are plain text inside the message, and only frames are looked for in them."""
+    """The call stack is plain text inside `encoded`, so search for frames without parsing the message."""
     return [encoded.decode(errors="replace")]

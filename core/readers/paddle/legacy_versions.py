@@ -24,7 +24,7 @@ def detect_writer_version(version_code: int, op_versions: Mapping[str, int], bod
 
 
 def _has_rank_0_result(op: Op) -> bool:
-    """Empty dims may also mean that inference failed, which never happens for these operators."""
+    """Empty dims may also mean that inference failed, which never happens for the operators tested here."""
     is_ranked_reduction = op.name in ("sum", "mean", "max", "min") and all(
         var.shape for var in flatten_ports([op.inputs.get("x")])
     )

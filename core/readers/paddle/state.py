@@ -13,7 +13,7 @@ _MAX_CACHES = 256  # each costs a walk through the program
 
 
 def find_weight_writers(body: Block) -> dict[Var, Op]:
-    """For each weight that is overwritten, a statement that does it."""
+    """Return a statement of `body` that overwrites the weight, for each weight that is overwritten."""
     return {
         var: op
         for op in walk_ops(body)

@@ -142,7 +142,7 @@ def _run_checks(
     check: Check | None,
     verify: Verifier | None,
 ) -> dict[str, Any]:
-    """Return the fields of the summary. The temporary file is written only if something runs it."""
+    """Return the fields of the summary. `write_file` is called only if `check` or `verify` runs the file."""
     with ExitStack() as stack:
         get_path = cache(lambda: write_file(stack.enter_context(create_temporary_directory())))
         runtime_check, note = check(get_path) if check else None, ""

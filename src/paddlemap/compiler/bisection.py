@@ -22,9 +22,9 @@ def write_temporary_model(proto_builder: ModelProtoBuilder) -> Iterator[Path]:
 
 
 def find_faulty_pass(
-    source: Source, plan: Plan, fails: Callable[[Path], bool], suspects: Sequence[str] | None = None
+    source: Source, plan: Plan, has_failure: Callable[[Path], bool], suspects: Sequence[str] | None = None
 ) -> str | None:
-    """Return the first of `suspects`, by default all passes, after which `fails` is true of the file.
+    """Return the first of `suspects`, by default all passes, after which `has_failure` is true of the file.
 
     It must be true with all of them. Return None if it is true without any, or if a trial raises.
     """
@@ -32,7 +32,7 @@ def find_faulty_pass(
 
     def fails_with_first(pass_count: int) -> bool:
         with write_temporary_model(source.compile(plan.disable_pass(*names[pass_count:])).proto_builder) as path:
-            return fails(path)
+            return has_failure(path)
 
     with suppress(PaddlemapError):
         if names and not fails_with_first(0):

@@ -94,7 +94,7 @@ def lower_program(plan: Plan, program: Program) -> LoweredModel:
 
 
 def _compile_with_padding(lower: Callable[[Plan], LoweredModel], plan: Plan, until: str | None) -> Compilation:
-    """If a target's padding of proposals fails, compile without it, and report the reason as a finding."""
+    """If a target's padding of proposals fails, compile without that pass, and report the reason as a finding."""
     if not plan.pads_proposals:
         return run_passes(lower(plan), until)
     from paddlemap.core.passes.legalization.padding.graphs import PaddingError

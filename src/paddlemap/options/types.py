@@ -264,7 +264,7 @@ class Plugins(ListOption[Plugin]):
         return is_path(item) or isinstance(item, ModuleType)
 
     def check_path_exists(self, path: PathLike) -> None:
-        """It may name a module, which the plugin loader reports."""
+        """`path` may name a module, which the plugin loader reports."""
 
 
 class DataSets(ListOption[DataSet]):

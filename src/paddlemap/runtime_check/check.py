@@ -162,13 +162,15 @@ def _find_cause(
         )
     node = find_diverging_node(runner, path, reference)
 
-    def fails(trial_path: Path) -> bool:
+    def has_failure(trial_path: Path) -> bool:
         return reference.find_failure(runner, trial_path) is not None
 
     # A runtime may need its legalizations, so they stay while the optimizations are tried.
     required_names = plan.replace_options(optimize=False).list_passes()
     optional_names = [name for name in names if name not in required_names]
-    return node, find_faulty_pass(source, plan, fails, optional_names) or find_faulty_pass(source, plan, fails, names)
+    return node, find_faulty_pass(source, plan, has_failure, optional_names) or find_faulty_pass(
+        source, plan, has_failure, names
+    )
 
 
 def _raise_failure(runner: Runner, failure: str, node: str | None, pass_name: str | None) -> None:

@@ -57,7 +57,7 @@ def verify_on_runtime(result: Verification, plan: Plan, path: Path, options: Ver
 
 
 def _copy_files(source: OnnxSource, directory: Path) -> Path:
-    """The check writes variants beside the model, so it works on a copy."""
+    """Copy the files of `source` to `directory`, since the check writes variants beside the model."""
     root = source.file.path.resolve().parent
     for path in set(source.paths) - {source.file.path}:
         (target := directory / path.resolve().relative_to(root)).parent.mkdir(parents=True, exist_ok=True)

@@ -48,10 +48,10 @@ class WorkerProcess(ExitStack):
                 stdout=subprocess.PIPE,
                 stderr=self.enter_context(self._log_path.open("ab")),
             )
-            self.callback(self._stop)
+            self.callback(self._stop_process)
         return self._process
 
-    def _stop(self) -> None:
+    def _stop_process(self) -> None:
         process, self._process = self._process, None
         assert process is not None
         with suppress(OSError), process:

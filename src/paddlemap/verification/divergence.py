@@ -84,7 +84,7 @@ class DivergenceSearch:
         self.exact_vars: set[Var] = set()  # results of scalar arithmetic that a step function consumes
         self.round_float16 = bool(onnx.float16_tensors)
 
-    def run(self) -> VerificationResult:
+    def find_divergence(self) -> VerificationResult:
         """A float16 file must agree with float16's rounding, and also as ONNX Runtime's CPU provider computes it."""
         result = self._run_search()
         if not self.round_float16:

@@ -28,7 +28,7 @@ def _list_graphs(graph: GraphProto) -> list[GraphProto]:
 
 
 def find_tensors_of_type(model: ModelProto, element_type: int) -> set[str]:
-    """Return their names, including those of subgraphs, whose types a file need not declare."""
+    """Return the names of the tensors of `element_type`, also in subgraphs, whose types a file need not declare."""
     return {
         value.name
         for graph in _list_graphs(shape_inference.infer_shapes(model).graph)

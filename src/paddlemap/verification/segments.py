@@ -38,7 +38,7 @@ def run_in_segments(paddle: PaddleRunner, feed: Mapping[Var, Array], fetches: Se
 
 
 def plan_segments(program: Program, inputs: Collection[Var], fetches: Sequence[Var]) -> list[Segment]:
-    """Empty for a short program. A tensor that depends on no input is computed again by each segment that reads it."""
+    """Return no segments for a short `program`. Each segment recomputes the input-independent tensors it reads."""
     ops, fetched_vars = operators.find_upstream_ops(program, fetches, inputs), set(fetches)
     if len(ops) + _OPS_PER_FETCH * len(fetched_vars) <= 2 * SEGMENT_LENGTH:
         return []

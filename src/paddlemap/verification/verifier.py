@@ -140,7 +140,7 @@ def _verify_data_set(
         else [load_inputs(data, mapping.inputs)]
     ):
         try:
-            outputs, divergence, notes = DivergenceSearch(paddle, onnx, mapping, feed, tolerance).run()
+            outputs, divergence, notes = DivergenceSearch(paddle, onnx, mapping, feed, tolerance).find_divergence()
         except InvalidInputError as error:
             shapes = ", ".join(f"{var.name} {list(array.shape)}" for var, array in feed.items())
             error_message = (

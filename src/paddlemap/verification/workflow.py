@@ -129,7 +129,7 @@ def _verify_file(process: PaddleProcess, files: ModelFiles, path: Path, options:
 
 
 def _reproduce_plan(files: ModelFiles, path: Path, options: VerificationOptions) -> Plan | None:
-    """Return the plan that the file records, if it gives exactly this file."""
+    """Return the plan that `path` records, if compiling `files` with that plan gives the same bytes."""
     with suppress(PaddlemapError):
         if recorded_options := read_recorded_options(path):
             plan = create_plan(recorded_options.replace(tune_from=path, plugins=options.plugins))

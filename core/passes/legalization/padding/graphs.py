@@ -149,7 +149,7 @@ class _GraphPadder(PaddingBuilder):
         for axis, length in result.lengths.items():
             if trace_element(length) is trace_element(node.get_input(0)) and limit < result.value.known_size(axis):
                 value = self.resize_axis(result.value, axis, limit)
-                result = self.create_padded(value, {**result.lengths, axis: self.g.Min(length, limit)})
+                result = self.create_padded_tensor(value, {**result.lengths, axis: self.g.Min(length, limit)})
         return result
 
     def _select_result(self, condition: Value, a: Any, b: Any) -> Any:
@@ -164,7 +164,7 @@ class _GraphPadder(PaddingBuilder):
             values = [self.resize_axis(value, axis, bound) for value in values]
             first, second = (g.cast(x.get_size(axis), "int64") for x in (a, b))
             sizes[axis] = first if first is second else g.Where(condition, first, second)
-        return self.create_padded(values[0] if values[0] is values[1] else g.Where(condition, *values), sizes)
+        return self.create_padded_tensor(values[0] if values[0] is values[1] else g.Where(condition, *values), sizes)
 
     def _emit_loop(self, node: Node, operands: list[Any]) -> list[Any]:
         g, (count, condition, *initial_values) = self.g, operands

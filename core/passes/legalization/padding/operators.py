@@ -77,8 +77,8 @@ def _broadcast_operands(padder: PaddingBuilder, operands: list[Padded], dims: li
             if is_equal or axis not in lengths:
                 value = padder.resize_axis(value, axis, bound)
             else:  # a length of 1 broadcasts
-                value = g.Gather(value, padder.clamp(g.arange(bound), lengths[axis] - 1), axis=axis)
-            operands[i] = padder.create_padded(value, {**lengths, axis: size})
+                value = g.Gather(value, padder.clamp_indices(g.arange(bound), lengths[axis] - 1), axis=axis)
+            operands[i] = padder.create_padded_tensor(value, {**lengths, axis: size})
     return operands
 
 
@@ -112,7 +112,7 @@ def _pad_gather(padder: PaddingBuilder, node: Node, x: Padded, indices: Padded) 
         for other_axis, length in x.lengths.items()
         if other_axis != axis
     }
-    y = g.Gather(x.value, padder.clamp(index, x.value.known_size(axis) - 1), axis=axis)
+    y = g.Gather(x.value, padder.clamp_indices(index, x.value.known_size(axis) - 1), axis=axis)
     return Padded(y, lengths | {axis + other_axis: length for other_axis, length in indices.lengths.items()})
 
 
@@ -174,7 +174,7 @@ def _pad_reshape(padder: PaddingBuilder, node: Node, x: Padded, shape: Padded | 
         _require_form(node, sizes[0] is x.lengths[0])
         return Padded(g.reshape(x.value, [dims[0], *row_shape]), x.lengths)
     _require_form(node, row_size % math.prod(row_shape) == 0)
-    return padder.create_padded(
+    return padder.create_padded_tensor(
         g.reshape(x.value, [-1, *row_shape]), {0: x.lengths[0] * (row_size // math.prod(row_shape))}
     )
 
@@ -196,7 +196,7 @@ def _pad_top_k(padder: PaddingBuilder, node: Node, x: Padded, k: Padded) -> list
     value = padder.fill_padding(x, [axis], get_extreme_value(x.value.dtype, node.attrs.get("largest", 1)))
     bound = min(padder.get_bound(count), value.known_size(axis))
     results = g.TopK(value, bound, axis=axis, largest=node.attrs.get("largest"))
-    return [padder.create_padded(y, {**x.lengths, axis: g.Min(g.cast(count, INT64), bound)}) for y in results]
+    return [padder.create_padded_tensor(y, {**x.lengths, axis: g.Min(g.cast(count, INT64), bound)}) for y in results]
 
 
 @_register_rule("Concat")
@@ -218,9 +218,9 @@ def _pad_concat(padder: PaddingBuilder, node: Node, *parts: Padded) -> Padded:
             indices = indices + g.cast(output_indices >= end, INT64) * (
                 part.value.known_size(axis) - part.get_size(axis)
             )
-        y = g.Gather(y, padder.clamp(indices, y.known_size(axis) - 1), axis=axis)
+        y = g.Gather(y, padder.clamp_indices(indices, y.known_size(axis) - 1), axis=axis)
         sizes[axis] = end + parts[-1].get_size(axis)
-    return padder.create_padded(y, sizes)
+    return padder.create_padded_tensor(y, sizes)
 
 
 def _find_slice_bound(padder: PaddingBuilder, start: Value, end: Value) -> Value | None:
@@ -254,11 +254,13 @@ def _pad_slice(
         _require_form(node, step == 1)
         size, bound = g.cast(x.get_size(axis), INT64), x.value.known_size(axis)
         clamped_limits = (g.cast(max(min(i, bound), -bound) if isinstance(i, int) else i, INT64) for i in limits)
-        start, end = (padder.clamp(i + g.cast(i < 0, INT64) * size, size) for i in clamped_limits)
+        start, end = (padder.clamp_indices(i + g.cast(i < 0, INT64) * size, size) for i in clamped_limits)
         if (length_bound := _find_slice_bound(padder, *(g.cast(limit, INT64) for limit in limits))) is not None:
             bound = max(min(bound, int(length_bound.scalar or 0)), 1)
-        value = g.Gather(x.value, padder.clamp(g.arange(bound) + start, x.value.known_size(axis) - 1), axis=axis)
-        x = padder.create_padded(value, {**x.lengths, axis: g.Max(end - start, 0)})
+        value = g.Gather(
+            x.value, padder.clamp_indices(g.arange(bound) + start, x.value.known_size(axis) - 1), axis=axis
+        )
+        x = padder.create_padded_tensor(value, {**x.lengths, axis: g.Max(end - start, 0)})
     return x
 
 
@@ -267,13 +269,15 @@ def _pad_range(padder: PaddingBuilder, node: Node, start: Padded, limit: Padded,
     if all(x.value.is_constant for x in (start, limit, delta)):
         return Padded(_emit_node(padder, node, start, limit, delta)[0], {})
     _require_form(node, (start.value.scalar, delta.value.scalar) == (0, 1) and not dtypes.is_float(limit.value.dtype))
-    return padder.create_padded(padder.g.arange(padder.get_bound(limit.value), limit.value.dtype), {0: limit.value})
+    return padder.create_padded_tensor(
+        padder.g.arange(padder.get_bound(limit.value), limit.value.dtype), {0: limit.value}
+    )
 
 
 @_register_rule("ConstantOfShape")
 def _pad_constant_of_shape(padder: PaddingBuilder, node: Node, shape: Padded) -> Padded:
     sizes = padder.g.unpack_vector(shape.value)
-    return padder.create_padded(
+    return padder.create_padded_tensor(
         _emit_node(padder, node, padder.g.vector(list(map(padder.get_bound, sizes))))[0], dict(enumerate(sizes))
     )
 
@@ -281,7 +285,7 @@ def _pad_constant_of_shape(padder: PaddingBuilder, node: Node, shape: Padded) ->
 @_register_rule("Expand")
 def _pad_expand(padder: PaddingBuilder, node: Node, x: Padded, shape: Padded) -> Padded:
     g, sizes = padder.g, padder.g.unpack_vector(shape.value)
-    template = padder.create_padded(g.full(list(map(padder.get_bound, sizes)), 0.0), dict(enumerate(sizes)))
+    template = padder.create_padded_tensor(g.full(list(map(padder.get_bound, sizes)), 0.0), dict(enumerate(sizes)))
     x, template = _broadcast_operands(padder, [x, template], [None, None])
     y = g.expand(x.value, g.sizes(template.value))
     return Padded(
@@ -299,7 +303,7 @@ def _pad_non_zero(padder: PaddingBuilder, node: Node, x: Padded) -> Padded:
     _require_form(node, x.value.rank == 1)
     mask = padder.g.cast(x.value, BOOL) & (padder.g.arange(x.value.known_size(0)) < x.get_size(0))
     indices = padder.find_true_indices(mask, mask.known_size(0))
-    return padder.create_padded(indices.value[None], {1: indices.get_size(0)})
+    return padder.create_padded_tensor(indices.value[None], {1: indices.get_size(0)})
 
 
 @_register_rule("RoiAlign")

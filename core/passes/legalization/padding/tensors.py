@@ -55,7 +55,7 @@ class PaddingBuilder:
         self.g = g
         self._bounds: dict[Value, Value | None] = {}
 
-    def create_padded(self, value: Value, sizes: dict[int, Int]) -> Padded:
+    def create_padded_tensor(self, value: Value, sizes: dict[int, Int]) -> Padded:
         """Return `value` with the given `sizes` by axis. A constant size crops its axis."""
         lengths = {}
         for axis, size in sizes.items():
@@ -100,7 +100,7 @@ class PaddingBuilder:
             return g.expand(g.emit("Max", bounds[1:])[0], g.sizes(value))
         return g.emit(node.op, [*bounds, *node.inputs[count:]], node.attrs)[0]
 
-    def clamp(self, x: Value, high: Int) -> Value:
+    def clamp_indices(self, x: Value, high: Int) -> Value:
         """Limit the integers `x` to the range from 0 to `high`, or to 0 if `high` is negative."""
         return self.g.Max(self.g.Min(x, self.g.cast(high, x.dtype)), 0)
 
@@ -127,4 +127,4 @@ class PaddingBuilder:
             raise Unsupported(f"a mask has {size} elements; the limit is {_MAX_EXACT_FLOAT}")
         keys = flags * (size - g.arange(size, FLOAT32))
         indices = g.flatten(g.TopK(keys[None], min(size, max_count), axis=1)[1])
-        return self.create_padded(indices, {0: g.cast(g.ReduceSum(flags, keepdims=False), INT64)})
+        return self.create_padded_tensor(indices, {0: g.cast(g.ReduceSum(flags, keepdims=False), INT64)})
