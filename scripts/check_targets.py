@@ -11,11 +11,13 @@ invalid; a refusal is not a failure.
 from __future__ import annotations
 
 import argparse
+import hashlib
 import json
 import re
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -46,6 +48,22 @@ def load_partitions(harness: Harness, path: Path, inputs: dict[str, Any]) -> Cal
     return run_partitions
 
 
+def export_with_check(harness: Harness, program: Path, path: Path, **options: Any) -> None:
+    """Export with the default check on the runtime, unless the cache records that the same bytes have passed it."""
+    marker_path = None
+    if harness.cache_directory and not options.get("partition"):
+        with suppress(paddlemap.PaddlemapError):  # the check may accept what the tables refuse
+            content = paddlemap.export(program, check=False, **options)
+            marker_path = harness.cache_directory / hashlib.sha256(harness.version.encode() + content).hexdigest()
+            if marker_path.with_suffix(".checked").exists():
+                path.write_bytes(content)
+                return
+    paddlemap.export(program, path, **options)
+    if marker_path:
+        marker_path.parent.mkdir(parents=True, exist_ok=True)
+        marker_path.with_suffix(".checked").touch()
+
+
 def check_case(harness: Harness, case: Any, program: Path, target: str, is_dynamic: bool) -> tuple[Result, str]:
     """Return the result, and the option that the export needed, if any."""
     shapes, runs = ({}, case.runs()) if is_dynamic else select_fixed_shape_runs(case)
@@ -53,7 +71,7 @@ def check_case(harness: Harness, case: Any, program: Path, target: str, is_dynam
     for option in dict.fromkeys(("", RETRY_OPTIONS.get(target, ""))):
         options: dict[str, Any] = {option: True} if option else {}
         try:
-            paddlemap.export(program, path, target=target, input_shape=shapes, **options)
+            export_with_check(harness, program, path, target=target, input_shape=shapes, **options)
         except paddlemap.PaddlemapError as error:
             reason = ", ".join(dict.fromkeys(re.findall(r"^  (\w+): ", str(error), re.M))) or " ".join(
                 str(error).split()
