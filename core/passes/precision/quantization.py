@@ -24,6 +24,7 @@ _SCALE_PRESERVING_OPS = frozenset({"Flatten", "MaxPool", "Reshape", "Split", "Tr
 _REQUANTIZING_OPS = frozenset({"Add", "Concat", "Mul", "Sigmoid", "LeakyRelu", "HardSwish", "GlobalAveragePool"})
 _CLAMPING_OPS = frozenset({"Relu", "Clip"})
 _MAX_BIAS = 2**30
+_SCORE_LOGIT_RANGE = (-12.0, 8.0)  # a class that no sample has must still be able to reach a high score
 _HARD_SWISH_KNEE = 3  # HardSwish is 0 below its negation, and the identity above it
 
 
@@ -254,6 +255,8 @@ class _StaticQuantizer:
         low, high = self.statistics[value]
         consumer = self.rewriter.get_only_consumer(value)
         feeds_hard_swish = consumer is not None and consumer.op == "HardSwish"
+        if consumer is not None and consumer.op == "Sigmoid" and consumer.output not in self.values_feeding_layers:
+            low, high = _SCORE_LOGIT_RANGE
         shifted_zero = -(self._get_foldable_shift(value) or 0)
         low = min(max(low, -_HARD_SWISH_KNEE) if feeds_hard_swish else low, 0, shifted_zero)
         high = max(high, 1e-12, shifted_zero)

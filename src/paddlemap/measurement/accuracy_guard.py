@@ -20,7 +20,7 @@ from paddlemap.runtimes.models import Model
 
 DEFAULT_MIN_AGREEMENT = 0.99
 _MIN_SPLIT_COUNT = 3
-_MIN_TEST_SAMPLES = 5
+_MIN_TEST_SAMPLES, _TYPICAL_SAMPLE_COUNT = 5, 16
 _MAX_CALIBRATION_SAMPLES, _MAX_SELECTION_SAMPLES = 64, 200
 _SELECTION_BUDGET = 0.5  # of the allowed loss: selection favors the variants that are lucky on its samples
 _MAX_NOISE_ALLOWANCE = 0.05  # an unstable model must not excuse every error
@@ -43,13 +43,15 @@ class AccuracyGuard:
         metric: TaskMetric | None = None,
     ) -> None:
         self.min_agreement = DEFAULT_MIN_AGREEMENT if min_agreement is None else min_agreement
-        self._metric, self._sample_count = metric or select_metric(samples.config), len(samples.loaders)
+        self._sample_count = len(samples.loaders)
         if self._sample_count < _MIN_SPLIT_COUNT:
             raise PaddlemapError(
                 f"Quantization needs at least {_MIN_SPLIT_COUNT} samples, and has {self._sample_count}: separate ones "
                 "calibrate, select the layers and test the result. A few hundred are typical."
             )
         self.calibration, selection, test = split_samples(samples)
+        typical_outputs = (float_model(load_feed()) for load_feed in self.calibration.loaders[:_TYPICAL_SAMPLE_COUNT])
+        self._metric = metric or select_metric(samples.config, typical_outputs)
         self._selection, self._test = (
             _Split(split, float_model, directory / name, self._metric)
             for name, split in (("selection", selection), ("test", test))

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from statistics import fmean
 from typing import NamedTuple
 
 from paddlemap.core.errors import PaddlemapError
 from paddlemap.core.onnx_ir.graph import Graph, Node
 from paddlemap.core.passes.infrastructure.choices import create_tensor_keys
 from paddlemap.core.passes.precision.equalization import list_equalized_values
-from paddlemap.core.passes.precision.int8_weights import get_output_axis, is_quantizable, quantize_weight
+from paddlemap.core.passes.precision.int8_weights import (
+    get_output_axis,
+    is_quantizable,
+    quantize_weight,
+)
 from paddlemap.core.passes.precision.quantization_pass import QuantizationChoices
 from paddlemap.measurement.calibration import calibrate_graph, measure_channel_maxima
 from paddlemap.measurement.input_moments import measure_input_moments
@@ -20,6 +25,7 @@ from paddlemap.runtimes.models import Model
 
 _MAX_PROBE_SAMPLES = 16
 _QUANTILES = (1, 0.9, 0.5)  # of the samples' extremes: clipping an outlier refines every other value
+_MAX_INFORMATIVE_ERROR = 0.5  # beyond it, layers that will stay in float32 would decide the quantile
 _QUANTIZED_OPS = ("DequantizeLinear", "MatMulInteger", "MatMulNBits", "QLinearConv")
 
 
@@ -39,7 +45,7 @@ class Int8Calibration:
     def __init__(self, variants: Variants, graph: Graph, choices: QuantizationChoices, samples: Samples | None) -> None:
         self._variants, self.choices, self._samples = variants, choices, samples
         self._graph, measured = graph, None
-        if samples and not choices.is_dynamic:
+        if samples and not all(map(choices.has_dynamic_scale, list_candidates(graph, choices))):
             variants.options.progress(f"calibrating on {len(samples.loaders)} samples")
             values = list_equalized_values(graph)
             if maxima := measure_channel_maxima(graph, values, variants.load_graph, samples.iterate_feeds()):
@@ -49,10 +55,12 @@ class Int8Calibration:
             measured = calibrate_graph(self._graph, variants.load_graph, samples.iterate_feeds())
             self.choices = self.choices._replace(statistics=measured.compute_statistics())
         self.layers = self._round_weights()
-        if measured and not all(self.choices.has_dynamic_scale(layer.node) for layer in self.layers):
+        if measured:
             reference, keys = self.create_probe_reference(), [layer.key for layer in self.layers]
             candidates = [self.choices._replace(statistics=measured.compute_statistics(q)) for q in _QUANTILES]
-            self.choices = min(candidates, key=lambda x: sum(reference.measure_errors(self.load_probe(keys, x))))
+            errors = [fmean(reference.measure_errors(self.load_probe(keys, choices))) for choices in candidates]
+            if min(errors) < _MAX_INFORMATIVE_ERROR:
+                self.choices = candidates[errors.index(min(errors))]
 
     def _round_weights(self) -> list[Layer]:
         graph, choices, keys = self._graph, self.choices, create_tensor_keys(self._graph)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -34,10 +35,15 @@ class TaskMetric(NamedTuple):
     plain_name: str
 
 
-def select_metric(config: TaskConfig | None) -> TaskMetric:
+def select_metric(config: TaskConfig | None, typical_outputs: Iterable[Sequence[Array]] = ()) -> TaskMetric:
+    """Without a task, an error is relative to at least the size of `typical_outputs`, since logits can be near 0."""
     if config is None:
+        mean_squares = [[*map(compute_mean_square, outputs)] for outputs in typical_outputs]
+        min_mean_squares = np.median(mean_squares, axis=0) if mean_squares else itertools.repeat(0)
         return TaskMetric(
-            compute_output_loss, "top-1 probability retained, and similarity", "equal top-1, and similarity"
+            partial(_compute_output_loss, min_mean_squares),
+            "top-1 probability retained, and similarity",
+            "equal top-1, and similarity",
         )
     box_metric = (_compute_box_loss, "boxes matched, weighted by their margin over the threshold")
     compute_loss, name = {
@@ -114,22 +120,24 @@ def _compute_box_loss(config: TaskConfig, expected: Sequence[Array], actual: Seq
     return SampleLoss(loss, loss + retained_weight, matched_count, total_count, box_count)
 
 
-def compute_output_loss(expected: Sequence[Array], actual: Sequence[Array]) -> SampleLoss:
+def _compute_output_loss(
+    min_mean_squares: Iterable[float], expected: Sequence[Array], actual: Sequence[Array]
+) -> SampleLoss:
     """Return the loss of the worst output, for a model whose task is unknown."""
-    losses = list(map(_compare_arrays, expected, actual))
+    losses = list(map(_compare_arrays, expected, actual, min_mean_squares))
     worst_loss = max(loss.loss / loss.weight for loss in losses)
     identical_share = min(loss.identical_count / loss.compared_count for loss in losses)
     return SampleLoss(worst_loss, 1, identical_share, 1, max(loss.result_count for loss in losses))
 
 
-def _compare_arrays(expected: Array, actual: Array) -> SampleLoss:
+def _compare_arrays(expected: Array, actual: Array, min_mean_square: float) -> SampleLoss:
     """Floats may be class scores or values, so they must pass as both, unless they are probabilities."""
     if expected.shape != actual.shape or not expected.size:
         return SampleLoss(expected.shape != actual.shape, 1, expected.shape == actual.shape, 1, 0)
     if expected.dtype.kind != "f":
         equal_share = float((expected == actual).mean())
         return SampleLoss(1 - equal_share, 1, equal_share, 1, expected.size)
-    error = compute_relative_error(expected, actual)
+    error = compute_relative_error(expected, actual, min_mean_square)
     if expected.ndim == 4 and expected.shape[1] != _COLOR_CHANNEL_COUNT and not _are_probabilities(expected):
         expected, actual = np.moveaxis(expected, 1, -1), np.moveaxis(actual, 1, -1)
     elif expected.ndim > 3 or not expected.ndim:
