@@ -63,7 +63,7 @@ class _CaseBenchmark:
         }
         if engine == "onnxruntime":
             # Without the accuracy guard, like ONNX Runtime's quantizer. Seeded weights have no accuracy to keep.
-            samples = {"int8": [*("--data", self.data_path) * 2, "--min-agreement=0", *["--dynamic"] * self.is_dynamic]}
+            samples = {"int8": [*("--data", self.data_path) * 3, "--min-agreement=0", *["--dynamic"] * self.is_dynamic]}
             if self.is_trained:
                 samples["guarded_int8"] = text_images.list_quantization_flags(bench, self.case.name, MIN_AGREEMENT)
             for name, arguments in samples.items():

@@ -16,7 +16,7 @@ from paddlemap.core.files.paths import PathLike
 from paddlemap.core.image_tasks.ocr import CLASSIFIER, DETECTOR, RECOGNIZER
 from paddlemap.core.passes.image_processing.text.segments import REQUIRED_OPSET
 from paddlemap.core.readers.paddle.locate import locate_model
-from paddlemap.options.groups import CompilerOptions, VerificationOptions
+from paddlemap.options.groups import CompilerOptions, MeasurementOptions, VerificationOptions
 from paddlemap.options.types import check_paths
 
 if TYPE_CHECKING:
@@ -53,4 +53,10 @@ def export_ocr(
             model_paths = [model for model in models.values() if model]
             path = check_output_path(path, [*model_paths, *source.paths, *options.list_input_paths()])
         options.progress("converting")
-        return write_compilation(source.compile(plan), path, verify=verify if options.verify else None)
+        report = None
+        if options.quantize:
+            from paddlemap.measurement.ocr_int8_search import quantize_components
+
+            source, report = quantize_components(plan, source, options.convert(MeasurementOptions, labels=None))
+        result = write_compilation(source.compile(plan), path, verify=verify if options.verify else None)
+        return result._replace(quantization=report) if isinstance(result, Summary) else result

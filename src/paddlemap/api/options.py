@@ -82,9 +82,17 @@ class ExportOcrOptions(OcrOptions, PluginOptions):
     verify: Boolean = Boolean(
         "compare with Paddle and OpenCV first, and write only if they agree", group=VERIFICATION, needs=("images",)
     )
-    images: FilePath = FilePath("the pages to verify on", "DIR", group=VERIFICATION, needs=("verify",), is_input=True)
+    quantize: Boolean = Boolean(
+        "convert the detector and the recognizer to int8, as far as the text stays the same", needs=("images",)
+    )
+    images: FilePath = FilePath(
+        "the pages to verify or calibrate on", "DIR", group=VERIFICATION, needs=("verify", "quantize"), is_input=True
+    )
     min_agreement: Ratio = Ratio(
-        "the lowest share of equal characters that passes (default: 0.95)", "X", group=VERIFICATION, needs=("verify",)
+        "the lowest share of equal characters that passes (default: 0.95 for --verify, 0.99 for --quantize)",
+        "X",
+        group=VERIFICATION,
+        needs=("verify", "quantize"),
     )
     report: HtmlPath = HtmlPath(
         "write a page with both results for the worst images", "FILE.html", group=VERIFICATION, needs=("verify",)

@@ -74,7 +74,11 @@ class OcrSource(NamedTuple):
             graphs = self._compile_components(plan, Opsets(opset, opset))
         plan = plan._replace(composition=(create_ocr_pass(self.config, graphs), localize_subgraph_weights))
         empty_graph = Graph(plan.create_builder(opset), [], [], [])
-        return run_passes(LoweredModel(plan, empty_graph, write_ocr_metadata(self.config)), until)
+        metadata = dict(write_ocr_metadata(self.config))
+        for role, component_plan in self.plans.items():
+            if choices := component_plan.quantization:
+                metadata |= {f"{key}.{role}": value for key, value in choices.create_metadata().items()}
+        return run_passes(LoweredModel(plan, empty_graph, metadata), until)
 
     def _compile_components(self, plan: Plan, opsets: Opsets) -> dict[str, Graph]:
         return {

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
 
@@ -64,6 +65,15 @@ class AccuracyGuard:
         """The float32 outputs that layers may be ranked on, as by `sensitivity.select_layers`."""
         return self._selection.reference
 
+    def derive_guard(
+        self, convert_samples: Callable[[Samples], Samples], float_model: Model, directory: Path
+    ) -> AccuracyGuard:
+        """Return a guard for a part of the model, whose samples `convert_samples` makes. It has no final test."""
+        guard, selection = copy.copy(self), convert_samples(self._selection.samples)
+        guard.calibration, guard._is_tested = convert_samples(self.calibration), True
+        guard._selection = _Split(selection, float_model, directory / "selection", select_metric(selection.config))
+        return guard
+
     def _check_sample_count(self) -> None:
         """One wrong result must be able to show a loss as small as the allowed one."""
         if not self.min_agreement:
@@ -121,13 +131,13 @@ class AccuracyGuard:
 
 class _Split:
     def __init__(self, samples: Samples, float_model: Model, directory: Path, metric: TaskMetric) -> None:
-        self._samples, self._float_model, self._directory, self._metric = samples, float_model, directory, metric
+        self.samples, self._float_model, self._directory, self._metric = samples, float_model, directory, metric
         self.sample_count = len(samples.loaders)
 
     @cached_property
     def reference(self) -> Reference:
         self._directory.mkdir(parents=True, exist_ok=True)
-        return Reference(self._samples._replace(metric=None), self._float_model, self._directory)
+        return Reference(self.samples._replace(metric=None), self._float_model, self._directory)
 
     def iterate_losses(self, run_model: Model) -> Iterable[SampleLoss]:
         return (self._metric.compute_loss(*pair) for pair in self.reference.iterate_pairs(run_model))
@@ -139,7 +149,7 @@ class _Split:
     @cached_property
     def noise_floor(self) -> float | None:
         """The float32 model's weighted agreement with itself under pixel noise. None unless it takes an image."""
-        if not any(map(is_image, self._samples.loaders[0]().values())):
+        if not any(map(is_image, self.samples.loaders[0]().values())):
             return None
         random = np.random.default_rng(0)
         losses = self.iterate_losses(lambda feed: self._float_model(add_pixel_noise(feed, random)))

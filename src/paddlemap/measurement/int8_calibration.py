@@ -29,6 +29,10 @@ _MAX_INFORMATIVE_ERROR = 0.5  # beyond it, layers that will stay in float32 woul
 _QUANTIZED_OPS = ("DequantizeLinear", "MatMulInteger", "MatMulNBits", "QLinearConv")
 
 
+class NoInt8LayerError(PaddlemapError):
+    """No layer is both accurate enough and faster in int8."""
+
+
 class Layer(NamedTuple):
     key: str
     node: Node
@@ -115,5 +119,5 @@ def list_candidates(graph: Graph, choices: QuantizationChoices) -> list[Node]:
     if not nodes:
         kind = "MatMul" if choices.is_dynamic else "Conv or MatMul"
         suggestion = " Convolutions need calibration: give --images or --data." if choices.is_dynamic else ""
-        raise PaddlemapError(f"The model has no {kind} with a float32 weight to quantize.{suggestion}")
+        raise NoInt8LayerError(f"The model has no {kind} with a float32 weight to quantize.{suggestion}")
     return nodes

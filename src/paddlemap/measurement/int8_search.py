@@ -11,14 +11,14 @@ from paddlemap.compiler.compilation import Source
 from paddlemap.compiler.plan import Plan
 from paddlemap.core.errors import InvalidOptionError, PaddlemapError
 from paddlemap.core.files.temporary import create_temporary_directory
+from paddlemap.core.onnx_ir.graph import Graph
 from paddlemap.core.passes.precision.int8_formats import FORMATS
 from paddlemap.core.passes.precision.int8_weights import classify_layer
 from paddlemap.core.passes.precision.quantization_pass import QuantizationChoices
 from paddlemap.measurement.accuracy_guard import AccuracyGuard
 from paddlemap.measurement.generated_samples import generate_token_samples
-from paddlemap.measurement.int8_calibration import Int8Calibration, list_candidates
+from paddlemap.measurement.int8_calibration import Int8Calibration, NoInt8LayerError, list_candidates
 from paddlemap.measurement.reports import QuantizationReport
-from paddlemap.measurement.samples import Samples
 from paddlemap.measurement.sensitivity import select_layers
 from paddlemap.measurement.timing import compare_speed
 from paddlemap.measurement.tuning import DEFAULT_TIMEOUT_SECONDS
@@ -30,10 +30,6 @@ from paddlemap.runtimes.models import Feed, Model
 _TIMING_SECONDS, _MIN_TIMING_ROUNDS, _MAX_TIMING_ROUNDS = 1, 7, 200
 _MIN_GAIN = 1.03
 _MULTIPLY_ADDS_PER_OUTPUT = 30  # storing and activating an element takes about as long
-
-
-class SlowerInInt8Error(PaddlemapError):
-    """The float32 model is faster on this CPU."""
 
 
 def create_choices(plan: Plan, is_dynamic: bool, has_samples: bool) -> QuantizationChoices:
@@ -49,12 +45,38 @@ def create_choices(plan: Plan, is_dynamic: bool, has_samples: bool) -> Quantizat
     return QuantizationChoices(FORMATS[target.int8_format], is_dynamic)
 
 
-def select_int8_layers(
-    plan: Plan, source: Source, options: MeasurementOptions, samples: Samples | None = None
-) -> tuple[Plan, QuantizationReport]:
-    """Return the plan with the measured `quantization`. The default `samples` are those of `options`."""
+def select_int8_layers(plan: Plan, source: Source, options: MeasurementOptions) -> tuple[Plan, QuantizationReport]:
+    """Return the plan with the measured `quantization`, if its model passes the final test."""
+    assert plan.quantization is not None
     with create_temporary_directory() as directory:
-        return _QuantizationSearch(Variants(plan, source, options, directory), samples).find_plan()
+        variants = Variants(plan, source, options, directory)
+        graph, samples = compile_float_graph(variants), variants.load_samples()
+        list_candidates(graph, plan.quantization)
+        has_generated_samples = samples is None and options.min_agreement != 0
+        if has_generated_samples and not (samples := generate_token_samples(graph, variants.float_path)):
+            raise PaddlemapError(
+                "The accuracy in int8 depends on the scale of the model's inputs, so it cannot be checked on generated "
+                "ones. Give typical inputs with --data or --images, or skip the check with --min-agreement 0."
+            )
+        options.progress("running the float32 model")
+        float_model = variants.load_file(variants.float_path)
+        guard = AccuracyGuard(samples, float_model, directory, options.min_agreement) if samples else None
+        search = Int8Search(variants, graph, guard)
+        plan, report = search.find_plan()
+        int8_model = variants.load_variant(plan)
+        if search.timing_feed:
+            run_float, run_int8 = partial(float_model, search.timing_feed), partial(int8_model, search.timing_feed)
+            run_float(), run_int8()
+            report = report._replace(speedup=compare_speed(run_float, run_int8, _TIMING_SECONDS).speedup)
+        if guard:
+            options.progress("running the final test")
+            report = report.add_accuracy(guard.run_final_test(int8_model))
+        return plan, report._replace(has_generated_samples=has_generated_samples)
+
+
+def compile_float_graph(variants: Variants) -> Graph:
+    """Return the graph that the quantization passes will see."""
+    return variants.compile_variant(variants.plan, until="quantize_to_int8").graph
 
 
 def measure_cpu_speedup(baseline: Model, candidate: Model, feed: Feed) -> float:
@@ -72,32 +94,15 @@ def measure_cpu_speedup(baseline: Model, candidate: Model, feed: Feed) -> float:
     return baseline_seconds / candidate_seconds if baseline_seconds and candidate_seconds else 1
 
 
-class _QuantizationSearch:
-    """A layer is identified by its index in `calibration.layers`."""
+class Int8Search:
+    """Calibrates `graph` and selects its layers, which are identified by their index in `layers`."""
 
-    def __init__(self, variants: Variants, samples: Samples | None) -> None:
-        plan, self.variants, self.options = variants.plan, variants, variants.options
+    def __init__(self, variants: Variants, graph: Graph, guard: AccuracyGuard | None) -> None:
+        plan, self.variants, self.options, self.guard = variants.plan, variants, variants.options, guard
         assert plan.quantization is not None
-        self.runtime, self.samples = get_cpu_runtime(plan), samples or variants.load_samples()
-        graph = variants.compile_variant(plan, until="quantize_to_int8").graph
-        list_candidates(graph, plan.quantization)
-        self.has_generated_samples = self.samples is None and self.options.min_agreement != 0
-        if self.has_generated_samples:
-            self.samples = generate_token_samples(graph, variants.float_path)
-            if self.samples is None:
-                raise PaddlemapError(
-                    "The accuracy in int8 depends on the scale of the model's float inputs, so it cannot be checked on "
-                    "generated ones. Give typical inputs with --data or --images, or skip the check with "
-                    "--min-agreement 0."
-                )
-        self.float_model = variants.load_file(variants.float_path)
-        self.options.progress("running the float32 model")
-        self.guard = self.samples and AccuracyGuard(
-            self.samples, self.float_model, variants.directory, self.options.min_agreement
-        )
-        self.calibration = Int8Calibration(
-            variants, graph, plan.quantization, self.guard.calibration if self.guard else None
-        )
+        self.runtime, samples = get_cpu_runtime(plan), guard.calibration if guard else None
+        self.timing_feed = variants.get_timing_feed(samples) if self.runtime else None
+        self.calibration = Int8Calibration(variants, graph, plan.quantization, samples)
         self.layers = self.calibration.layers
 
     def _list_keys(self, indices: Collection[int]) -> list[str]:
@@ -114,32 +119,20 @@ class _QuantizationSearch:
         return self.variants.load_variant(plan, partial(load_model, runtime=self.runtime or "", thread_count=1))
 
     def find_plan(self) -> tuple[Plan, QuantizationReport]:
-        variants, speedup = self.variants, None
-        feed = variants.get_timing_feed(self.guard.calibration if self.guard else None) if self.runtime else None
-        fast_indices = self._select_fast_layers(feed) if feed else set(range(len(self.layers)))
+        """The report has no accuracy and no speedup. Raise NoInt8LayerError if no layer remains."""
+        feed, layers = self.timing_feed, self.layers
+        fast_indices = self._select_fast_layers(feed) if feed else set(range(len(layers)))
         indices = self._select_accurate_layers(fast_indices)
         plan = self._derive_plan(indices)
-        run_model = variants.load_variant(plan)
         if feed:
             self._check_speed(plan, feed, len(fast_indices) - len(indices))
-            run_float, run_int8 = partial(self.float_model, feed), partial(run_model, feed)
-            run_float(), run_int8()
-            speedup = compare_speed(run_float, run_int8, _TIMING_SECONDS).speedup
-        self.options.progress("running the final test")
-        accuracy = self.guard.run_final_test(run_model) if self.guard else None
-        multiply_add_counts = [layer.multiply_add_count for layer in self.layers]
+        multiply_add_counts = [layer.multiply_add_count for layer in layers]
         return plan, QuantizationReport(
             int8_layer_count=len(indices),
             sensitive_layer_count=len(fast_indices) - len(indices),
-            slow_layer_count=len(self.layers) - len(fast_indices),
-            is_dynamic=all(self.calibration.choices.has_dynamic_scale(self.layers[i].node) for i in indices),
-            metric=accuracy.metric if accuracy else None,
-            agreement=accuracy.agreement if accuracy else None,
-            sample_count=accuracy.sample_count if accuracy else 0,
-            speedup=speedup,
-            float_weight_bytes=variants.compile_variant(variants.float_plan).proto_builder.weight_bytes,
-            accuracy=accuracy,
-            has_generated_samples=self.has_generated_samples,
+            slow_layer_count=len(layers) - len(fast_indices),
+            is_dynamic=all(self.calibration.choices.has_dynamic_scale(layers[index].node) for index in indices),
+            float_weight_bytes=self.variants.compile_variant(self.variants.float_plan).proto_builder.weight_bytes,
             int8_work_share=sum(multiply_add_counts[index] for index in indices) / sum(multiply_add_counts),
         )
 
@@ -175,7 +168,7 @@ class _QuantizationSearch:
             lambda probed_indices: self.calibration.load_probe(self._list_keys(probed_indices)),
         )
         if not accurate_indices:
-            raise PaddlemapError(
+            raise NoInt8LayerError(
                 f"No layer can run in int8 with an agreement of {self.guard.min_agreement:g}. "
                 "Lower --min-agreement, calibrate on more typical samples, or export with --fp16."
             )
@@ -184,7 +177,7 @@ class _QuantizationSearch:
     def _check_speed(self, plan: Plan, feed: Feed, sensitive_count: int) -> None:
         float_model, int8_model = map(self._load_single_threaded, (self.variants.float_plan, plan))
         if (float_speedup := measure_cpu_speedup(int8_model, float_model, feed)) > _MIN_GAIN:
-            raise SlowerInInt8Error(
+            raise NoInt8LayerError(
                 f"On this CPU, float32 is {float_speedup:.2f} times as fast as int8, with {sensitive_count} of "
                 f"{len(self.layers)} layers kept in float32 for accuracy. Use `export --target onnxruntime`"
                 f"{', or lower --min-agreement' if sensitive_count else ''}."

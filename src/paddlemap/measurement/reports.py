@@ -31,11 +31,15 @@ class QuantizationReport(NamedTuple):
     sensitive_layer_count: int  # kept in float32 for accuracy
     slow_layer_count: int  # kept in float32 for speed
     is_dynamic: bool
-    metric: str | None  # this and the next two repeat `accuracy`
-    agreement: float | None
-    sample_count: int
-    speedup: float | None  # over the float32 export; None unless the target runs on this CPU
-    float_weight_bytes: int
+    metric: str | None = None  # this and the next two repeat `accuracy`
+    agreement: float | None = None
+    sample_count: int = 0
+    speedup: float | None = None  # over the float32 export; None unless the target runs on this CPU
+    float_weight_bytes: int = 0
     accuracy: AccuracyReport | None = None  # None with `min_agreement=0` and no samples
     has_generated_samples: bool = False
     int8_work_share: float = 0  # of the multiply-adds of the layers that have weights
+
+    def add_accuracy(self, accuracy: AccuracyReport) -> QuantizationReport:
+        metric, agreement, sample_count, *_ = accuracy
+        return self._replace(metric=metric, agreement=agreement, sample_count=sample_count, accuracy=accuracy)
