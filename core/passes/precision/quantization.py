@@ -257,6 +257,8 @@ class _StaticQuantizer:
         feeds_hard_swish = consumer is not None and consumer.op == "HardSwish"
         if consumer is not None and consumer.op == "Sigmoid" and consumer.output not in self.values_feeding_layers:
             low, high = _SCORE_LOGIT_RANGE
+        if consumer is not None and consumer.op == "Add":
+            low = max(low, self._find_rectified_bound(consumer, value))
         shifted_zero = -(self._get_foldable_shift(value) or 0)
         low = min(max(low, -_HARD_SWISH_KNEE) if feeds_hard_swish else low, 0, shifted_zero)
         high = max(high, 1e-12, shifted_zero)
@@ -267,6 +269,11 @@ class _StaticQuantizer:
         if feeds_hard_swish and knee_level and _HARD_SWISH_KNEE / knee_level < 1.25 * step:  # the gate is then a Clip
             return _Scale(np.float32(_HARD_SWISH_KNEE / knee_level), np.array(knee_level, UINT8))
         return _Scale(np.float32(step), np.array(round(-low / step), UINT8))
+
+    def _find_rectified_bound(self, add: Node, value: Value) -> float:
+        """Return the level below which `value` does not affect Relu(value + other), or -inf."""
+        relu, other = self.rewriter.get_only_consumer(add.output), add.get_input(add.get_input(0) is value)
+        return -self.statistics[other].high if relu and relu.op == "Relu" and other in self.statistics else -math.inf
 
     def _emit_dequantize(self, quantized: Value, *scale: Any, **attrs: Any) -> Value:
         return self._emit_node("DequantizeLinear", [quantized, *scale], FLOAT32, quantized.shape, **attrs)

@@ -57,7 +57,7 @@ class AccuracyGuard:
             _Split(split, float_model, directory / name, self._metric)
             for name, split in (("selection", selection), ("test", test))
         )
-        self._is_tested = False
+        self._is_tested, self._noise_splits = False, [self._selection, self._test]
         self._check_sample_count()
 
     @property
@@ -72,7 +72,18 @@ class AccuracyGuard:
         guard, selection = copy.copy(self), convert_samples(self._selection.samples)
         guard.calibration, guard._is_tested = convert_samples(self.calibration), True
         guard._selection = _Split(selection, float_model, directory / "selection", select_metric(selection.config))
+        guard._noise_splits = [guard._selection]
         return guard
+
+    @property
+    def _noise_floor(self) -> float | None:
+        """It depends on no quantized model, so both splits estimate it, and selection aims at the test's threshold."""
+        totals = [total for split in self._noise_splits if (total := split.noise_total)]
+        return _compute_agreement(_sum_losses(totals)) if totals else None
+
+    @property
+    def _noise_allowance(self) -> float:
+        return 0 if self._noise_floor is None else min(1 - self._noise_floor, _MAX_NOISE_ALLOWANCE)
 
     def _check_sample_count(self) -> None:
         """One wrong result must be able to show a loss as small as the allowed one."""
@@ -97,7 +108,7 @@ class AccuracyGuard:
         if not self.min_agreement:
             return True
         split, loss, weight = self._selection, 0.0, 0.0
-        allowed_loss = _SELECTION_BUDGET * (1 - self.min_agreement) + split.noise_allowance
+        allowed_loss = _SELECTION_BUDGET * (1 - self.min_agreement) + self._noise_allowance
         for sample in split.iterate_losses(run_model):
             loss, weight = loss + sample.loss, weight + sample.weight
             if loss > allowed_loss * (split.float_total.weight + loss):  # the remaining samples cannot make up for it
@@ -117,8 +128,8 @@ class AccuracyGuard:
             weighted_metric=self._metric.weighted_name,
             weighted_agreement=_compute_agreement(total),
             confidence_interval=compute_confidence_interval(losses[:, 0], losses[:, 1]),
-            noise_floor=split.noise_floor,
-            required_agreement=max(self.min_agreement - split.noise_allowance, 0),
+            noise_floor=self._noise_floor,
+            required_agreement=max(self.min_agreement - self._noise_allowance, 0),
         )
         if report.weighted_agreement < report.required_agreement:
             raise PaddlemapError(
@@ -147,17 +158,12 @@ class _Split:
         return _sum_losses(self._metric.compute_loss(outputs, outputs) for outputs in self.reference.iterate_outputs())
 
     @cached_property
-    def noise_floor(self) -> float | None:
-        """The float32 model's weighted agreement with itself under pixel noise. None unless it takes an image."""
+    def noise_total(self) -> SampleLoss | None:
+        """The float32 model's loss under pixel noise. None unless it takes an image."""
         if not any(map(is_image, self.samples.loaders[0]().values())):
             return None
         random = np.random.default_rng(0)
-        losses = self.iterate_losses(lambda feed: self._float_model(add_pixel_noise(feed, random)))
-        return _compute_agreement(_sum_losses(losses))
-
-    @property
-    def noise_allowance(self) -> float:
-        return 0 if self.noise_floor is None else min(1 - self.noise_floor, _MAX_NOISE_ALLOWANCE)
+        return _sum_losses(self.iterate_losses(lambda feed: self._float_model(add_pixel_noise(feed, random))))
 
 
 def _sum_losses(losses: Iterable[SampleLoss]) -> SampleLoss:

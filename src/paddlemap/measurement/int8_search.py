@@ -50,6 +50,7 @@ def select_int8_layers(plan: Plan, source: Source, options: MeasurementOptions) 
     assert plan.quantization is not None
     with create_temporary_directory() as directory:
         variants = Variants(plan, source, options, directory)
+        _check_target(variants)
         graph, samples = compile_float_graph(variants), variants.load_samples()
         list_candidates(graph, plan.quantization)
         has_generated_samples = samples is None and options.min_agreement != 0
@@ -72,6 +73,15 @@ def select_int8_layers(plan: Plan, source: Source, options: MeasurementOptions) 
             options.progress("running the final test")
             report = report.add_accuracy(guard.run_final_test(int8_model))
         return plan, report._replace(has_generated_samples=has_generated_samples)
+
+
+def _check_target(variants: Variants) -> None:
+    """Refuse a model that the target rejects in float32 too, before the calibration takes its time."""
+    if variants.plan.target.has_constraints and not variants.plan.options.partition:
+        compilation = variants.compile_variant(variants.float_plan)
+        compilation.raise_fatal_findings(
+            [finding for finding in compilation.list_findings() if not finding.is_unmeasured]
+        )
 
 
 def compile_float_graph(variants: Variants) -> Graph:
