@@ -155,7 +155,7 @@ register_target(
     Target(
         "opencv",
         runtime="opencv",
-        int8_format="uint8",
+        int8_format="layer_inputs",  # it crashes on an 8-bit residual Add
         opsets=range(11, 22),
         avoid=frozenset({"GRU.activations", "LSTM.activations", "Trilu"}),
         pads_proposals=True,

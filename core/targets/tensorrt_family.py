@@ -146,7 +146,7 @@ def _find_image_size_divisor(graph: Graph) -> int:
 
 BASE_TARGET = Target(
     "",
-    int8_format="tensorrt",
+    int8_format="layer_inputs",
     opsets=range(9, 21),
     legalizations=[
         unroll_shape_changing_loop,

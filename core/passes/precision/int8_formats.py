@@ -22,8 +22,8 @@ FORMATS = {
     ),
     "uint8": QuantizationFormat(weight_range="halved"),
     "symmetric": QuantizationFormat(is_symmetric=True),
-    # TensorRT Developer Guide, "Q/DQ Layer-Placement Recommendations".
-    "tensorrt": QuantizationFormat(is_symmetric=True, quantizes_outputs=False),
+    # As in the TensorRT Developer Guide, "Q/DQ Layer-Placement Recommendations".
+    "layer_inputs": QuantizationFormat(is_symmetric=True, quantizes_outputs=False),
     # CANN 8.5 AMCT guide, "QAT Model Adaptation to CANN Format".
     "ascend": QuantizationFormat(is_symmetric=True, quantizes_outputs=False, has_per_tensor_matmul=True),
 }

@@ -15,7 +15,6 @@ from paddlemap.core.passes.infrastructure.convolution_matching import create_nam
 from paddlemap.core.passes.infrastructure.rewriter import Rewriter
 from paddlemap.core.passes.precision.int8_formats import QuantizationFormat
 from paddlemap.core.passes.precision.int8_weights import QuantizedWeight, is_matmul
-from paddlemap.core.tensors import dimensions
 from paddlemap.core.tensors.dtypes import FLOAT32, INT8, INT32, UINT8, Array
 
 # These copy or select elements, so their output keeps their input's scale and they run on the 8-bit values.
@@ -122,12 +121,9 @@ class _StaticQuantizer:
     def _convert_operator(self, node: Node) -> None:
         operands = node.operands
         if not self._can_run_in_int8(node):
-            is_add = node.op == "Add" and not node.domain
             self._update_inputs(node)
-            if is_add and not self.format.quantizes_outputs:
+            if node.op == "Add" and not node.domain and not self.format.quantizes_outputs:
                 self._quantize_residual_input(node)
-            elif is_add and self._would_fuse_into_gemm(operands):
-                node.op = "Sum"
         elif _preserves_scale(node):
             self._update_inputs(node)
             self.pending_outputs |= dict.fromkeys(node.outputs, self.scales[operands[0]])
@@ -186,12 +182,6 @@ class _StaticQuantizer:
         self.dequantized[node.output] = self._emit_dequantize(dequantize.get_input(0), *scale)
         self.shift_remainders[node.output] = shift - (int(zero_point) - shifted_zero_point) * float(step)
         return True
-
-    def _would_fuse_into_gemm(self, operands: list[Value]) -> bool:
-        """ONNX Runtime makes a float Gemm of such a MatMul and Add before it looks for integer kernels."""
-        matmul = next((value.node for value in operands if value.node in self.weights), None)
-        shape = matmul.get_input(0).shape if matmul and matmul.op == "MatMul" else None
-        return shape is not None and (len(shape) == 2 or dimensions.get_static_shape(shape) is not None)
 
     def _decompose_hard_swish(self, node: Node, scale: _Scale) -> None:
         """HardSwish(x)  =>  x * Clip(x + 3, 0, 6) / 6, where the scale of the gate divides."""
