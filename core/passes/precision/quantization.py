@@ -156,7 +156,7 @@ class _StaticQuantizer:
 
     def _quantize_residual_input(self, add: Node) -> None:
         """TensorRT fuses Conv + Add into one int8 kernel if only the Add's other operand is quantized."""
-        index = next((i for i, x in enumerate(add.operands) if x.node in self.weights and x.node.op == "Conv"), None)
+        index = next((i for i, x in enumerate(add.operands) if x.node in self.weights and x.get_producer("Conv")), None)
         if index is not None and add.output in self.values_feeding_layers:
             residual = add.get_input(1 - index)
             add.inputs[1 - index] = self._get_dequantized(residual) if residual in self.statistics else residual

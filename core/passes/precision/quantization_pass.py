@@ -14,7 +14,7 @@ from paddlemap.core.passes.infrastructure.choices import create_tensor_keys
 from paddlemap.core.passes.precision import equalization
 from paddlemap.core.passes.precision.dynamic_quantization import quantize_dynamically
 from paddlemap.core.passes.precision.int8_formats import QuantizationFormat
-from paddlemap.core.passes.precision.int8_weights import QuantizedWeight, is_matmul
+from paddlemap.core.passes.precision.int8_weights import QuantizedWeight, is_matmul, is_quantizable
 from paddlemap.core.passes.precision.quantization import Statistics, quantize_statically
 from paddlemap.core.tensors.dtypes import Array
 
@@ -42,11 +42,19 @@ class QuantizationChoices(NamedTuple):
 
 def convert_layers(graph: Graph, g: Builder, choices: QuantizationChoices) -> None:
     keys, layers = create_tensor_keys(graph), set(choices.layers)
-    weights = {node: choices.weights[key] for node in graph.walk() if (key := keys[node.output]) in layers}
     statistics = {value: choices.statistics[key] for value, key in keys.items() if key in choices.statistics}
-    static_weights = {node: weight for node, weight in weights.items() if not choices.has_dynamic_scale(node)}
+    static_weights, dynamic_weights = dict[Node, QuantizedWeight](), dict[Node, QuantizedWeight]()
+    for node in filter(is_quantizable, graph.walk()):
+        # Bisection disables earlier passes, after which a key may name another tensor.
+        if (key := keys[node.output]) in layers and (weight := choices.weights[key]).values.shape == node.get_input(
+            1
+        ).shape:
+            if choices.has_dynamic_scale(node):
+                dynamic_weights[node] = weight
+            elif node.get_input(0) in statistics and node.output in statistics:
+                static_weights[node] = weight
     quantize_statically(graph, g, statistics, static_weights, choices.format)
-    quantize_dynamically(graph, g, {node: weight for node, weight in weights.items() if node not in static_weights})
+    quantize_dynamically(graph, g, dynamic_weights)
     graph.prune()
 
 

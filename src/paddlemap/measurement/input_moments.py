@@ -83,7 +83,7 @@ def _extract_windows(conv: Node, x: Array) -> Array:
     is_same = str(conv.attrs.get("auto_pad")).startswith("SAME")
     pads = [span // 2 for span in spans] * 2 if is_same else conv.attrs.get("pads") or [0] * 2 * rank
     padded = np.pad(x, [(0, 0), (0, 0), *zip(pads[:rank], pads[rank:])]) if any(pads) else x
-    windows = sliding_window_view(padded, spans, axis=tuple(range(2, x.ndim)))  # type: ignore[call-overload]
+    windows = sliding_window_view(padded, spans, axis=tuple(range(2, x.ndim)))
     return np.moveaxis(windows[:, :, *(slice(None, None, step) for step in (*strides, *dilations))], 1, rank + 1)
 
 

@@ -37,6 +37,8 @@ def create_choices(plan: Plan, is_dynamic: bool, has_samples: bool) -> Quantizat
     target = plan.target
     if target.int8_refusal:
         raise InvalidOptionError(f"The target {target.name} takes no quantized ONNX file. {target.int8_refusal}")
+    if target.int8_format not in FORMATS:
+        raise InvalidOptionError(f"The int8_format of the target {target.name} must be one of {', '.join(FORMATS)}.")
     is_dynamic = is_dynamic or not has_samples
     if is_dynamic and get_cpu_runtime(plan) not in ("onnxruntime", "openvino"):
         raise InvalidOptionError(
