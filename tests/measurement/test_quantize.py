@@ -28,7 +28,7 @@ def skip_timing(monkeypatch):
 
 
 def quantize_unchecked(model, path, samples, **options):
-    return paddlemap.quantize(model, path, data={"x": samples}, min_agreement=0, **options)
+    return paddlemap.quantize(model, path, data={"x": samples}, min_agreement=0, threads=1, **options)
 
 
 def load_graph(path):
@@ -65,6 +65,7 @@ def get_relative_error(actual, expected):
     [("onnx", "uint8", 127), ("openvino", "uint8", 64), ("tensorrt", "int8", 127)],
 )
 def test_quantize_writes_per_channel_qdq_that_agrees_with_paddle(target, zero_point_dtype, limit, tmp_path):
+    pytest.importorskip("openvino" if target == "openvino" else "onnxruntime")
     program, path = save_paddle_model(apply_network, [IMAGES], tmp_path, [[0]]), tmp_path / "int8.onnx"
     report = paddlemap.quantize(
         program, path, data={"x0": IMAGES}, target=target, min_agreement=0.9, check=False

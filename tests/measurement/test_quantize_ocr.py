@@ -5,7 +5,7 @@ import pytest
 
 import paddlemap
 from paddlemap import PaddlemapError
-from paddlemap.measurement import int8_search
+from paddlemap.measurement import int8_search, ocr_int8_search
 from paddlemap.runtimes.loading import load_model
 from tests import ocr_models
 from tests.oracle import paddle
@@ -21,6 +21,7 @@ def prepend_convolution(function):
 
 def test_export_ocr_quantizes_on_pages_and_reads_the_same_text(tmp_path, monkeypatch):
     monkeypatch.setattr(int8_search, "measure_cpu_speedup", lambda *_: 1.0)
+    monkeypatch.setattr(ocr_int8_search, "_MAX_SAMPLE_COUNTS", {"detector": 1, "recognizer": 4})
     for name in ("detect_lines", "recognize_blocks"):
         monkeypatch.setattr(ocr_models, name, prepend_convolution(getattr(ocr_models, name)))
     models, path = ocr_models.write_models(tmp_path), tmp_path / "int8.onnx"

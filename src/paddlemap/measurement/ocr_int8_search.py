@@ -14,7 +14,7 @@ from paddlemap.compiler.ocr_source import OcrSource
 from paddlemap.compiler.plan import Plan
 from paddlemap.core.errors import PaddlemapError
 from paddlemap.core.files.temporary import create_temporary_directory
-from paddlemap.core.image_tasks.ocr import DETECTOR, RECOGNIZER
+from paddlemap.core.image_tasks.ocr import DETECTOR, RECOGNIZER, OcrConfig
 from paddlemap.core.lowering.driver import Opsets
 from paddlemap.core.tensors.dtypes import Array
 from paddlemap.imaging.images import list_images, load_image
@@ -31,6 +31,7 @@ from paddlemap.verification.ocr_reference import Page, ReferencePipeline, crop_l
 from paddlemap.verification.ocr_verification import compare_pages
 
 _MAX_SAMPLE_COUNTS = {DETECTOR: 16, RECOGNIZER: 96}  # of each split
+_MIN_UPRIGHT_SCORE = 0.95  # a line that scores less may be upside down, and its misreading is unstable
 
 
 def quantize_components(
@@ -56,8 +57,9 @@ def quantize_components(
             options.progress(f"quantizing the {role}")
             (directory / role).mkdir()
             component = Variants(int8_plan, source.components[role], options, directory / role)
-            converter = _SampleConverter(source, role, read_signature(component.float_path)[0][0].name, read_page)
             float_model = component.load_file(component.float_path)
+            input_name = read_signature(component.float_path)[0][0].name
+            converter = _SampleConverter(source.config, role, input_name, float_model, read_page)
             component_guard = guard.derive_guard(converter.convert_pages, float_model, component.directory)
             with contextlib.suppress(NoInt8LayerError):
                 search = Int8Search(component, compile_float_graph(component), component_guard)
@@ -66,6 +68,10 @@ def quantize_components(
                 )
                 work_by_role[role], layer_count = work * converter.samples_per_page, layer_count + len(search.layers)
                 plans[role], reports[role] = search.find_plan()
+        if DETECTOR in plans:  # a box that moves slightly still matches, but its line may be read differently
+            options.progress("measuring the agreement of the text")
+            if not guard.is_accurate(variants.load_compilation(source._replace(plans=plans).compile(plan))):
+                del plans[DETECTOR], reports[DETECTOR]
         if not plans:
             raise PaddlemapError(
                 "Neither the detector nor the recognizer is both accurate enough and faster in int8 on these pages. "
@@ -94,8 +100,9 @@ def _load_page(input_name: str, path: Path) -> Feed:
 class _SampleConverter:
     """Makes the inputs of one model from pages: the pages themselves, or the lines that the float32 file finds."""
 
-    def __init__(self, source: OcrSource, role: str, input_name: str, read_page: Model) -> None:
-        self._config, self._role, self._input_name, self._read_page = source.config, role, input_name, read_page
+    def __init__(self, config: OcrConfig, role: str, input_name: str, float_model: Model, read_page: Model) -> None:
+        self._config, self._role, self._input_name, self._read_page = config, role, input_name, read_page
+        self._pipeline = ReferencePipeline(config, {role: lambda x: float_model({input_name: x})[0]})
         self.samples_per_page = 1.0
 
     def convert_pages(self, pages: Samples) -> Samples:
@@ -116,7 +123,11 @@ class _SampleConverter:
     def _load_input(self, load_page: Callable[[], Feed], box: Array | None) -> Feed:
         (image,) = load_page().values()
         if box is not None:
-            image = ReferencePipeline(self._config, {}).create_line_input(self._role, crop_line(image, box))
+            crop = crop_line(image, box)
+            if (score := self._pipeline.recognize_line(crop)[1]) < _MIN_UPRIGHT_SCORE:
+                flipped_crop = np.rot90(crop, 2).copy()
+                crop = flipped_crop if self._pipeline.recognize_line(flipped_crop)[1] > score else crop
+            image = self._pipeline.create_line_input(self._role, crop)
         return {self._input_name: image}
 
 
