@@ -38,6 +38,7 @@ class Builder(TensorBuilder):
         self.index_dtype = index_dtype
         self.requires_static_ranks = False  # set on a retry, when an operator needed a rank that depends on the data
         self.nms_form: Final = nms_form
+        self.nms_layers: set[str] = set()  # their nodes avoid the kernels that fail on empty tensors
         self._is_materializing_dims = False
 
     def as_index(self, indices: Value) -> Value:

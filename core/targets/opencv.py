@@ -13,7 +13,9 @@ from paddlemap.core.passes.infrastructure.base import graph_pass
 from paddlemap.core.passes.infrastructure.rewriter import Rewriter, Rule, rewrite_rule
 from paddlemap.core.passes.legalization import exponentials, kernel_faults, matmuls, resizing
 from paddlemap.core.passes.legalization.borders import emit_concatenated_padding, replace_automatic_padding
+from paddlemap.core.passes.legalization.empty_tensors import extend_empty_selections
 from paddlemap.core.passes.legalization.loops import carry_scan_outputs
+from paddlemap.core.passes.legalization.quantized_activations import prevent_int8_max_pool
 from paddlemap.core.passes.legalization.sequence_lengths import mask_padded_steps
 from paddlemap.core.passes.legalization.sequences import pack_sequences
 from paddlemap.core.passes.legalization.substitutions import decompose_unsupported_operators
@@ -175,6 +177,7 @@ register_target(
                 exponentials.decompose_log_sum_exp,
                 matmuls.reshape_matmul_operands,
             ),
+            extend_empty_selections,
             (
                 exponentials.avoid_softplus_overflow,
                 exponentials.refine_tanh_in_expm1,
@@ -182,6 +185,7 @@ register_target(
                 kernel_faults.extend_empty_reduction,
                 kernel_faults.compare_booleans_as_integers,
                 matmuls.expand_matmul_batches,
+                prevent_int8_max_pool,
             ),
         ],
         final_passes=[copy_loop_operands, copy_branch_outputs, reshape_scalar_inputs],

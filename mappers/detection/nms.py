@@ -85,6 +85,8 @@ class MulticlassSuppression(Mapper):
         nms_eta: float,
         background_label: int,
     ) -> Values:
+        g.nms_layers.add(g.layer)
+
         def select_boxes(boxes: Value, scores: Value) -> list[Value]:
             size, candidates = g.size(scores, 2), None
             if nms_top_k >= 0 and not (isinstance(size, int) and size <= nms_top_k):
@@ -203,6 +205,7 @@ class MatrixSuppression(Mapper):
         if bboxes.rank != 3 or scores.rank != 3:
             raise Unsupported(f"the boxes {bboxes} do not fit the scores {scores}")
         batch, classes, size = g.sizes(scores)
+        g.nms_layers.add(g.layer)
         if g.nms_form == "static":
             _check_padding_is_unused(self)
             detections = static_nms.select_boxes_by_decay(

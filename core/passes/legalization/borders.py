@@ -5,11 +5,17 @@ from __future__ import annotations
 import numpy as np
 
 from paddlemap.core.builder.builder import Builder
+from paddlemap.core.builder.tensor_builder import Int
 from paddlemap.core.onnx_ir.graph import Node, Value
 from paddlemap.core.passes.infrastructure.rewriter import Rewriter, rewrite_rule
 from paddlemap.core.tensors.dimensions import get_static_shape
 
 _END = 2**31 - 1
+
+
+def create_filled_slice(g: Builder, x: Value, axis: int, width: Int, fill_value: Value | float) -> Value:
+    """Return a tensor of `fill_value` with the shape of `x`, except for `width` along `axis`."""
+    return g.full([width if index == axis else size for index, size in enumerate(g.sizes(x))], fill_value, x.dtype)
 
 
 def emit_concatenated_padding(g: Builder, node: Node) -> Value | None:
@@ -21,8 +27,7 @@ def emit_concatenated_padding(g: Builder, node: Node) -> Value | None:
 
     def create_border(axis: int, width: int, is_at_end: bool) -> Value:
         if mode == "constant":
-            shape = [width if index == axis else size for index, size in enumerate(g.sizes(x))]
-            return g.full(shape, 0 if fill_value is None else g.as_scalar(fill_value), x.dtype)
+            return create_filled_slice(g, x, axis, width, 0 if fill_value is None else g.as_scalar(fill_value))
         distances = np.arange(1, width + 1) * (mode == "reflect")
         return g.Gather(x, g.size(x, axis) - 1 - g.const(distances) if is_at_end else distances[::-1], axis=axis)
 
@@ -74,22 +79,30 @@ def pad_before_average_pool(rewriter: Rewriter, node: Node) -> Value | None:
     return g.emit(node.op, [padded], attrs | {"pads": None, "count_include_pad": 0})[0]
 
 
-@rewrite_rule("MaxPool")
+@rewrite_rule("AveragePool", "MaxPool")
 def remove_ceil_mode(rewriter: Rewriter, node: Node) -> Value | None:
     """MaxPool(ceil_mode)  =>  MaxPool(end pads), where a runtime would keep a last window that starts in the pads"""
-    attrs, rank = node.attrs, len(node.attrs["kernel_shape"])
-    if not attrs.get("ceil_mode") or len(node.outputs) > 1 or set(attrs.get("dilations", ())) - {1}:
+    g, x, attrs, kernel = rewriter.g, node.get_input(0), node.attrs, node.attrs["kernel_shape"]
+    if not attrs.get("ceil_mode") or len(node.outputs) > 1 or attrs.get("auto_pad", "NOTSET") != "NOTSET":
         return None
-    sizes = get_static_shape((node.get_input(0).shape or ())[2:])
-    if not sizes or attrs.get("auto_pad", "NOTSET") != "NOTSET":
+    rank, pads = len(kernel), attrs.get("pads", [0] * 2 * len(kernel))
+    strides, dilations = (attrs.get(name, [1] * rank) for name in ("strides", "dilations"))
+    extents = [(size - 1) * dilation + 1 for size, dilation in zip(kernel, dilations)]
+    before, after = pads[:rank], pads[rank:]
+
+    def may_have_extra_window(axis: int) -> bool:
+        if x.shape is None or not isinstance(size := x.shape[2 + axis], int):
+            return bool(after[axis] + strides[axis] > extents[axis])
+        end = before[axis] + size
+        return bool(-((extents[axis] - end - after[axis]) // strides[axis]) * strides[axis] >= end)
+
+    if not (axes := list(filter(may_have_extra_window, range(rank)))):
         return None
-    pads, has_extra_window = list(attrs.get("pads", [0] * 2 * rank)), False
-    for axis, (size, extent, stride) in enumerate(zip(sizes, attrs["kernel_shape"], attrs.get("strides", [1] * rank))):
-        end = pads[axis] + size
-        last_start = -((extent - end - pads[rank + axis]) // stride) * stride
-        if last_start >= end:
-            last_start, has_extra_window = last_start - stride, True
-        pads[rank + axis] = max(last_start + extent - end, 0)
-    return (
-        rewriter.g.emit(node.op, node.inputs, attrs | {"ceil_mode": 0, "pads": pads})[0] if has_extra_window else None
-    )
+    if extents == list(kernel) and not (attrs.get("count_include_pad") and any(pads)):
+        after = [min(pad + stride, extent) - 1 for pad, stride, extent in zip(after, strides, extents)]
+        return g.emit(node.op, [x], attrs | {"ceil_mode": 0, "count_include_pad": None, "pads": [*before, *after]})[0]
+    counts = [(g.size(x, 2 + axis) + (before[axis] - 1)) // strides[axis] + 1 for axis in axes]
+    pooled = g.emit(node.op, [x], attrs)[0]
+    for axis, count in zip(axes, counts):  # the builder would remove a Slice of ONNX's whole shape
+        pooled = g.Gather(pooled, g.arange(count), axis=2 + axis)
+    return pooled

@@ -93,6 +93,11 @@ def get_extreme_value(dtype: dtypes.DType, is_lowest: bool) -> float:
     return int(np.iinfo(dtype).min if is_lowest else np.iinfo(dtype).max)
 
 
+def get_reduction_identity(op: str, dtype: dtypes.DType) -> float:
+    """Return the element that does not change the result of the reduction `op`."""
+    return get_extreme_value(dtype, op == "ReduceMax") if op in ("ReduceMax", "ReduceMin") else int(op == "ReduceProd")
+
+
 @rewrite_rule("ReduceMax", "ReduceMin", "ReduceProd", "ReduceSum")
 def extend_empty_reduction(rewriter: Rewriter, node: Node) -> Value | None:
     """Reduce(x)  =>  Reduce(Concat(x, identity)) if a reduced axis may be empty, since OpenCV then fails"""
@@ -104,7 +109,7 @@ def extend_empty_reduction(rewriter: Rewriter, node: Node) -> Value | None:
         or not (axes is None or axes.ints)
     ):
         return None
-    identity = {"ReduceSum": 0, "ReduceProd": 1}.get(node.op, get_extreme_value(x.dtype, node.op == "ReduceMax"))
+    identity = get_reduction_identity(node.op, x.dtype)
     for axis in range(x.rank) if axes is None else map(x.normalize_axis, axes.ints or ()):
         if dimensions.is_possibly_zero(x.dims[axis]):
             shape = [1 if index == axis else size for index, size in enumerate(g.sizes(x))]

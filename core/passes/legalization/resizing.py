@@ -5,9 +5,12 @@ from __future__ import annotations
 from functools import reduce
 from typing import Any
 
+import numpy as np
+
 from paddlemap.core.builder.builder import Builder
 from paddlemap.core.builder.tensor_builder import Int
 from paddlemap.core.onnx_ir.graph import Node, Value
+from paddlemap.core.tensors.dimensions import divide_dims
 from paddlemap.core.tensors.dtypes import FLOAT32, INT64
 
 _TRANSFORMATIONS = ("align_corners", "asymmetric", "half_pixel", "pytorch_half_pixel")
@@ -24,10 +27,28 @@ def get_constant_scales(node: Node) -> list[float] | None:
     return None if scales is None or scales.const is None else scales.const.tolist() or None
 
 
+def _may_round_to_other_pixel(node: Node) -> bool:
+    """Return True if a truncating nearest Resize depends on dividing by its scale, since runtimes multiply."""
+    if node.attrs.get("mode", "nearest") != "nearest" or node.attrs.get("nearest_mode") != "floor":
+        return False
+    if get_transformation(node) != "asymmetric":
+        return False
+    for size, output_size in zip(node.get_input(0).dims[2:], (node.output.shape or ())[2:]):
+        if isinstance(size, int) and isinstance(output_size, int):
+            indices, old, new = np.arange(output_size, dtype=FLOAT32), np.float32(size), np.float32(output_size)
+            if size and output_size and (np.floor(indices / (new / old)) != np.floor(indices * (old / new))).any():
+                return True
+        elif get_constant_scales(node) is None and not isinstance(divide_dims(output_size, size), int):
+            return True
+    return False
+
+
 def is_plain_image_resize(node: Node) -> bool:
-    """Return True if a Resize changes only the last two of four axes, to `sizes` or by integer `scales`."""
+    """Return True if a Resize changes only the last two of four axes, to `sizes` or by integer `scales`,
+    and selects the same pixels however a runtime rounds its coordinates.
+    """
     x, scales = node.get_input(0), get_constant_scales(node)
-    if x.shape is None or x.rank != 4:
+    if x.shape is None or x.rank != 4 or _may_round_to_other_pixel(node):
         return False
     if scales is not None:
         return scales[:2] == [1, 1] and all(scale.is_integer() for scale in scales)

@@ -10,6 +10,7 @@ from paddlemap.core.passes.legalization.borders import (
     remove_ceil_mode,
     replace_automatic_padding,
 )
+from paddlemap.core.passes.legalization.empty_tensors import extend_empty_selections
 from paddlemap.core.passes.legalization.loops import carry_scan_outputs
 from paddlemap.core.passes.legalization.sequence_lengths import mask_padded_steps
 from paddlemap.core.passes.legalization.sequences import pack_sequences
@@ -51,6 +52,7 @@ register_target(
                 kernel_faults.decompose_low_rank_batch_norm,
                 stabilize_top_k,
             ),
+            extend_empty_selections,
             pack_sequences,
             carry_scan_outputs,
             decompose_unsupported_operators,
@@ -80,6 +82,12 @@ register_target(
                 "MNN computes no SAME padding over three dynamic axes",
                 "Make the dimensions static with --input-shape.",
                 lambda node: conditions.get_input_rank(node) > 4 and "SAME" in node.attrs.get("auto_pad", ""),
+            ),
+            TargetConstraint(
+                REJECTED,
+                "AveragePool MaxPool",
+                "MNN ignores a pool's dilations",
+                applies=lambda node: set(node.attrs.get("dilations", ())) - {1},
             ),
             TargetConstraint(
                 REJECTED,

@@ -12,6 +12,9 @@ from paddlemap.core.passes.infrastructure.base import graph_pass
 from paddlemap.core.passes.infrastructure.rewriter import Rewriter, Rule, rewrite_rule
 from paddlemap.core.tensors import dtypes
 
+_PACKING_OP_SUFFIXES = ("Conv", "ConvTranspose", "Gemm", "GridSample", "Normalization", "Pool", "PRelu", "Resize")
+_UNPACKING_OPS = ("Flatten", "Reshape", "Shape", "Transpose")
+
 
 @rewrite_rule("Cast")
 def cast_to_bool_by_comparison(rewriter: Rewriter, node: Node) -> Value | None:
@@ -28,11 +31,26 @@ def compare_floats_by_order(rewriter: Rewriter, node: Node) -> Value | None:
 
 @rewrite_rule(*COMPARISONS)
 def expand_compared_floats(rewriter: Rewriter, node: Node) -> Value | None:
-    """Greater(a, b)  =>  Greater(Expand(a), Expand(b)), where the last axis is broadcast"""
+    """Greater(a, b)  =>  Greater(Expand(a), Expand(b)), to broadcast the last axis, or `a` with packed channels"""
     g, (a, b) = rewriter.g, node.operands
-    if not dtypes.is_float(a.dtype) or not a.shape or not b.shape or a.shape[-1] == b.shape[-1]:
+    if not dtypes.is_float(a.dtype) or not a.shape or not b.shape:
+        return None
+    if a.shape[-1] == b.shape[-1] and (a.shape == node.output.shape or not any(map(_may_have_packed_channels, (a, b)))):
         return None
     return g.emit(node.op, [g.Expand(a, g.Shape(b)), g.Expand(b, g.Shape(a))])[0]
+
+
+def _may_have_packed_channels(x: Value) -> bool:
+    """MNN's image layers return channels in blocks of 4, and later nodes keep that layout unless they reshape."""
+    worklist, visited_nodes = [x], set[Node]()
+    while worklist:
+        node = worklist.pop().node
+        if node is not None and node not in visited_nodes and node.op not in _UNPACKING_OPS:
+            if node.op.endswith(_PACKING_OP_SUFFIXES):
+                return True
+            visited_nodes.add(node)
+            worklist += node.operands
+    return False
 
 
 @rewrite_rule("PRelu")

@@ -19,6 +19,10 @@ from paddlemap.core.passes.legalization.kernel_faults import (
     isolate_shape_preserving_transpose,
 )
 from paddlemap.core.passes.legalization.matmuls import reshape_matmul_operands
+from paddlemap.core.passes.legalization.quantized_activations import (
+    prevent_int8_constant_concat,
+    prevent_int8_propagation,
+)
 from paddlemap.core.passes.legalization.quantized_weights import avoid_int8_matmul_saturation
 from paddlemap.core.passes.legalization.sequence_lengths import has_sequence_lengths, mask_padded_steps
 from paddlemap.core.passes.legalization.sequences import pack_sequences
@@ -38,6 +42,7 @@ from paddlemap.core.targets.openvino.kernels import (
     remove_unit_gather,
     replace_greater_with_less,
     replace_multi_axis_tile,
+    widen_narrow_3d_conv,
 )
 from paddlemap.core.targets.openvino.loop_shapes import make_loop_carried_shapes_dynamic
 from paddlemap.core.targets.openvino.rounding import refine_size_ratios, restore_integer_quotients
@@ -86,6 +91,8 @@ register_target(
                 compare_with_finite_extreme,
                 decompose_prelu_after_matmul,
             ),
+            widen_narrow_3d_conv,
+            (prevent_int8_propagation, prevent_int8_constant_concat),
             flatten_batched_weight,
             flatten_transpose_before_3d_conv,
             isolate_shape_preserving_transpose,

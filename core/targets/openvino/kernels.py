@@ -9,6 +9,8 @@ from paddlemap.core.onnx_ir.graph import Graph, Node, Value
 from paddlemap.core.passes.infrastructure.base import graph_pass
 from paddlemap.core.passes.infrastructure.rewriter import Rewriter, Rule, rewrite_rule
 from paddlemap.core.targets.conditions import get_input_rank
+from paddlemap.core.tensors.dimensions import get_static_shape
+from paddlemap.core.tensors.dtypes import INT64
 
 _MAX_CONCAT_INPUTS = 64
 _FLOAT32 = np.finfo(np.float32)
@@ -67,6 +69,28 @@ def flatten_transpose_before_3d_conv(graph: Graph, g: Builder) -> bool:
 
     has_3d_conv = any(node.op.startswith("Conv") and get_input_rank(node) == 5 for node in graph.walk())
     return has_3d_conv and Rule(("Transpose",), flatten_transpose)(graph)
+
+
+@rewrite_rule("Conv")
+def widen_narrow_3d_conv(rewriter: Rewriter, node: Node) -> Value | None:
+    """A 3-D Conv  =>  one with another output column, since OpenVINO's is incorrect for one with unequal strides"""
+    g, (x, weight, *bias), attrs = rewriter.g, node.operands, node.attrs
+    kernel, strides = (get_static_shape(weight.shape) or ())[2:], attrs.get("strides", [1] * 3)
+    if len(kernel) != 3 or not node.output.shape or kernel[2] == 1 or strides[2] in (1, strides[1]):
+        return None
+    if isinstance(width := node.output.shape[4], int) and width > 1:
+        return None
+    pads = list(attrs.get("pads", [0] * 6))
+    if "SAME" in (auto_pad := attrs.get("auto_pad", "NOTSET")):
+        totals = [
+            g.Max(g.cast((size - 1) * dilation - (g.size(x, 2 + axis) - 1) % strides[axis], INT64), 0)
+            for axis, (size, dilation) in enumerate(zip(kernel, attrs.get("dilations", [1] * 3)))
+        ]
+        smaller, larger = [total // 2 for total in totals], [total - total // 2 for total in totals]
+        before, after = (smaller, larger) if auto_pad == "SAME_UPPER" else (larger, smaller)
+        x = g.Pad(x, g.vector([0, 0, *before, 0, 0, *after]))
+    pads[5] += strides[2]
+    return g.emit(node.op, [x, weight, *bias], attrs | {"auto_pad": None, "pads": pads})[0][..., :-1]
 
 
 @rewrite_rule("Greater", "GreaterOrEqual")

@@ -192,7 +192,7 @@ def test_every_pass_has_a_case():
         for target in TARGET_NAMES
         for name in paddlemap.export(list_passes=True, target=target, fp16=True, tune=True)
     }
-    assert names == {*CASES, *ONNX_CASES, *TESTED_ELSEWHERE, *RUNTIME_CASES}
+    assert names == {*CASES, *ONNX_CASES, *TESTED_ELSEWHERE, *(name.partition(":")[0] for name in RUNTIME_CASES)}
 
 
 def get_graph(model):

@@ -21,6 +21,8 @@ _TIED_VALUES = {"x": np.floor(random_floats(3, 40) * 3)}
 _IMAGE, _VOLUME = {"x": random_floats(2, 3, 5, 7)}, {"x": random_floats(2, 3, 4, 5, 6)}
 _GRU = 's, y = GRU <hidden_size = 3, direction = "bidirectional", linear_before_reset = 1> (x, w, r, b)'
 _GRU_WEIGHTS = {"w": random_floats(2, 9, 4), "r": random_floats(2, 9, 3), "b": random_floats(2, 18)}
+_DEQUANTIZED = "q = QuantizeLinear(x, scale, zero_point) d = DequantizeLinear(q, scale, zero_point) "
+_QUANTIZATION = {"scale": np.float32(0.0371), "zero_point": np.int8(0)}
 _SIZE = "s = Shape(dynamic_x) size = Cast <to = 1> (s) "
 
 # The pass: its target, the nodes, the inputs and the constants. `y` is the output.
@@ -197,6 +199,85 @@ RUNTIME_CASES = {
         "y = MaxPool <kernel_shape = [2, 2], strides = [1, 2], pads = [0, 1, 0, 1], ceil_mode = 1> (x)",
         _IMAGE,
         {},
+    ),
+    "remove_ceil_mode:dynamic": (
+        "openvino",
+        "y = MaxPool <kernel_shape = [2, 3], strides = [2, 2], pads = [1, 1, 1, 0], ceil_mode = 1> (dynamic_x)",
+        {"dynamic_x": random_floats(1, 2, 5, 7)},
+        {},
+    ),
+    "remove_ceil_mode:dilated": (
+        "openvino",
+        "y = MaxPool <kernel_shape = [2], dilations = [2], strides = [3], pads = [1, 1], ceil_mode = 1> (x)",
+        {"x": random_floats(1, 2, 5)},
+        {},
+    ),
+    **{
+        f"remove_ceil_mode:count_include_pad={flag}": (
+            "mnn",
+            "y = AveragePool <kernel_shape = [2, 2], strides = [2, 2], pads = [1, 1, 1, 1], ceil_mode = 1, "
+            f"count_include_pad = {flag}> (dynamic_x)",
+            {"dynamic_x": random_floats(1, 2, 5, 6)},
+            {},
+        )
+        for flag in (0, 1)
+    },
+    **{
+        f"widen_narrow_3d_conv:{name}": (
+            "openvino",
+            f"y = Conv <strides = [2, 1, 3], {padding}> ({name}, w)",
+            {name: random_floats(1, 1, 4, 5, 2)},
+            {"w": random_floats(2, 1, 3, 2, 5)},
+        )
+        for name, padding in {"x": "pads = [0, 0, 2, 0, 0, 2]", "dynamic_x": 'auto_pad = "SAME_LOWER"'}.items()
+    },
+    **{
+        f"decompose_irregular_resize:nearest on {target}": (
+            target,
+            f'y = Resize <coordinate_transformation_mode = "asymmetric", nearest_mode = "floor"> ({name}, "", "", s)',
+            {name: random_floats(1, 2, 6, 14)},
+            {"s": np.array([1, 2, 4, 4])},
+        )
+        for target, name in {"mnn": "x", "opencv": "dynamic_x"}.items()
+    },
+    "expand_compared_floats:packed": (
+        "mnn",
+        "p = MaxPool <kernel_shape = [2, 2]> (x) y = Greater(c, p)",
+        {"x": random_floats(2, 5, 3, 3) - 3},
+        {"c": random_floats(5, 2, 2) - 2},
+    ),
+    **{
+        f"prevent_int8_propagation:{nodes}": (
+            "openvino",
+            _DEQUANTIZED + nodes,
+            _IMAGE,
+            _QUANTIZATION | {"c": np.float32(0.3), "w": random_floats(3), "pads": np.array([0, 1, 0, 0] * 2)},
+        )
+        for nodes in (
+            'y = Clip(d, "", c)',
+            "y = Pad(d, pads, c)",
+            "s = Add(d, c) y = InstanceNormalization <epsilon = 0.01> (s, w, w)",
+        )
+    },
+    "prevent_int8_constant_concat": (
+        "openvino",
+        "m = ReduceMin <keepdims = 0, axes = [2, 3]> (image) x = Concat <axis = 1> (c, m) "
+        + _DEQUANTIZED
+        + "y = Neg(d)",
+        {"image": random_floats(3, 4, 6, 6)},
+        _QUANTIZATION | {"c": random_floats(3, 4)},
+    ),
+    "prevent_int8_max_pool": (
+        "opencv",
+        _DEQUANTIZED + "y = MaxPool <kernel_shape = [1, 2]> (d)",
+        _IMAGE,
+        _QUANTIZATION,
+    ),
+    "extend_empty_selections": (
+        "opencv",
+        "n = NonZero(c) i = Squeeze(n, zero) e = Gather(x, i) m = MatMul(e, x) y = Concat <axis = 0> (m, x)",
+        {"x": random_floats(3, 3), "c": np.zeros(3, bool)},
+        {"zero": np.array([0])},
     ),
     "replace_multi_axis_tile": (
         "openvino",

@@ -21,7 +21,7 @@ def run_fuzzer(target, module, *arguments):
 
 @pytest.mark.parametrize(("target", "module"), [("opencv", "cv2"), ("mnn", "MNN"), ("openvino", "openvino")])
 def test_random_programs_match_onnx_runtime(target, module):
-    process = run_fuzzer(target, module, "--seed", "20", "--count", "30")
+    process = run_fuzzer(target, module, "--count", "30")
     assert process.returncode == 0, process.stdout + process.stderr
     assert int(re.search(r"(\d+) ok", process.stdout)[1]) >= 25
 

@@ -1,6 +1,7 @@
 """The targets whose toolchains install without a device. A test also runs on the real runtime where it is installed."""
 
 import importlib.util
+import itertools
 from contextlib import suppress
 
 import numpy as np
@@ -34,7 +35,7 @@ def save_graph(path, nodes, feed, constants=None):
     onnx.save(model, path)
     (expected,) = create_session(path).run(None, feed)
     model.graph.output[0].type.CopyFrom(declare_tensor("y", expected).type)
-    if any(word in nodes for word in ("Compress", "dynamic", "last", "NonMax")):  # a dimension is dynamic
+    if any(word in nodes for word in ("Compress", "dynamic", "last", "NonMax", "NonZero")):  # a dimension is dynamic
         for dim in model.graph.output[0].type.tensor_type.shape.dim:
             dim.ClearField("dim_value")
     onnx.save(model, path)
@@ -58,6 +59,37 @@ def test_legalization_keeps_the_result(name, tmp_path):
         np.testing.assert_allclose(
             actual.astype(np.float64), expected, rtol=1e-4, atol=1e-6 * np.nanmedian(abs(expected))
         )
+
+
+@pytest.mark.parametrize(("target", "module"), [("opencv", "cv2"), ("mnn", "MNN")])
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y = ReduceSum(rows)",
+        "y = ReduceMean <keepdims = 0> (rows)",
+        "y = ReduceProd(rows)",
+        "y = ReduceL2 <axes = [0]> (rows)",
+        "t = Transpose(rows) y = ReduceMax <axes = [0], keepdims = 0> (t)",
+        "y = ArgMax <axis = 1> (rows)",
+        "y = CumSum <reverse = 1> (rows, axis)",
+        "y = Softmax(rows)",
+        "y = LayerNormalization(rows, w)",
+        "y = Gemm(rows, matrix, w)",
+        "t = Transpose(rows) y = MatMul(t, rows)",
+        "t = Transpose(rows) y = MatMul(rows, t)",
+    ],
+)
+def test_session_computes_on_a_selection_that_becomes_empty(target, module, nodes, tmp_path):
+    source, path = tmp_path / "in.onnx", tmp_path / "out.onnx"
+    feeds = [{"x": random_floats(4, 3), "mask": np.arange(4) < count} for count in (0, 3, 0, 2)]
+    constants = {"axis": np.array(0), "w": random_floats(3), "matrix": random_floats(3, 3)}
+    save_graph(source, f"n = NonZero(mask) i = Gather(n, axis) rows = Gather(x, i) {nodes}", feeds[1], constants)
+    paddlemap.optimize(source, path, target=target, check=False)
+    reference, session = create_session(source), create_session(path)
+    models = [lambda feed: session.run(None, feed)]
+    models += [load_model(path, target, thread_count=1)] if importlib.util.find_spec(module) else []
+    for run_model, feed in itertools.product(models, feeds):
+        np.testing.assert_allclose(run_model(feed)[0], reference.run(None, feed)[0], rtol=1e-4, atol=1e-5)
 
 
 def test_opencv_loops_get_copies_of_an_initial_value_that_it_cannot_merge(tmp_path):
@@ -142,6 +174,13 @@ LARGE_SUM = "i = Cast <to = 6> (x) s = Add(i, large) "
             {"w": random_floats(2, 2, 3, 3, 3)},
             "no SAME padding",
         ),
+        ("mnn", "y = MaxPool <kernel_shape = [2, 2], dilations = [1, 2]> (x)", IMAGE, {}, "ignores a pool's dilations"),
+        ("mnn", "y = Multinomial(x)", {"x": random_floats(2, 3)}, {}, "MNN fails on it"),
+        ("mnn", "y = Multinomial(dynamic_x)", {"dynamic_x": random_floats(2, 3)}, {}, "MNN fails on similar nodes"),
+        ("mnn", "v, y = MaxPool <kernel_shape = [2, 2], strides = [2, 2]> (x)", IMAGE, {}, "computes it incorrectly"),
+        ("mnn", "y = Compress(x, c)", IMAGE | {"c": np.array([True, False])}, {}, "not known to work on MNN"),
+        ("mnn", "y = Add(x, x)", {"x": np.ones(2)}, {}, "computes float64 as float32"),
+        ("mnn", "i = ArgMax(x) y = Add(i, large)", IMAGE, {"large": np.array(2**40)}, "beyond int32"),
         ("mnn", LARGE_SUM + "y = Abs(s)", IMAGE, {"large": np.int32(123456789)}, r"beyond 2\*\*24"),
         ("openvino", LARGE_SUM + "y = ReduceMax(s)", IMAGE, {"large": np.int32(123456789)}, r"beyond 2\*\*24"),
         ("ncnn", "y = Pad(x, pads)", IMAGE, {"pads": np.array([0, 0, -1, 0, 0, 0, 0, 1])}, "neither crops"),
@@ -154,6 +193,25 @@ def test_constraint_rejects_a_form_that_the_runtime_computes_incorrectly(
     save_graph(tmp_path / "in.onnx", nodes, feed, constants)
     with pytest.raises(paddlemap.PaddlemapError, match=message):
         paddlemap.optimize(tmp_path / "in.onnx", target=target, check=False)
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        ("(float[2] x) => (float[2] y) { y = custom.Scale(x) }", "not a standard operator"),
+        ("(float[99999, 2] x) => (int64[1, 2] y) { i = ArgMax(x) y = Mul(i, i) }", "may pass int32"),
+        ("(float[2] x, int64[1] i) => (float[1] y) { y = Gather(x, i) }", "reads an int64 input"),
+        (
+            "(float[N] x) => (float[1] y) { s = Shape(x) d = Cast <to = 11> (s) r = Sqrt(d) y = Cast <to = 1> (r) }",
+            "a dimension in float64",
+        ),
+    ],
+)
+def test_mnn_note_names_the_risk(text, reason, tmp_path):
+    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17, "custom": 1]> main {text}')
+    onnx.save(model, tmp_path / "in.onnx")
+    findings = paddlemap.optimize(tmp_path / "in.onnx", tmp_path / "out.onnx", target="mnn", check=False).findings
+    assert any(finding.status == "note" and reason in finding.reason for finding in findings)
 
 
 @pytest.mark.parametrize("target", ["opencv", "mnn", "tensorrt-rtx"])

@@ -1,0 +1,66 @@
+"""Keep a float operator in float32 where a runtime would move a quantization past it."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from paddlemap.core.builder.builder import Builder
+from paddlemap.core.onnx_ir.graph import Node, Value
+from paddlemap.core.passes.analysis.integer_ranges import DATA_MOVEMENT_OPS
+from paddlemap.core.passes.infrastructure.rewriter import Rewriter, rewrite_rule
+from paddlemap.core.tensors.dtypes import FLOAT32
+
+_SCALE_PRESERVING_OPS = DATA_MOVEMENT_OPS | set(
+    "AveragePool GlobalAveragePool GlobalMaxPool MaxPool ReduceMax ReduceMean ReduceMin ReduceSum Relu Resize".split()
+)
+_AFFINE_OPS = ("Add", "BatchNormalization", "Div", "Mul", "Neg", "Sub")
+
+
+def _is_dequantized(x: Value) -> bool:
+    """Return True if only operators that commute with a scale and a shift separate `x` from a DequantizeLinear."""
+    worklist, visited_nodes = [x], set[Node]()
+    while worklist:
+        node = worklist.pop().node
+        if node is not None and node not in visited_nodes:
+            visited_nodes.add(node)
+            operands = [value for value in node.operands if not value.is_constant]
+            if node.op == "DequantizeLinear" and operands:
+                return True
+            if node.op in _SCALE_PRESERVING_OPS or (node.op in _AFFINE_OPS and len(operands) == 1):
+                worklist += operands
+    return False
+
+
+def _emit_after_barrier(g: Builder, node: Node) -> list[Value] | None:
+    """A Max with the lowest float32 changes no value, and has no int8 form. OpenCV follows first inputs."""
+    x, *other_inputs = node.get_input(0), *node.inputs[1:]
+    if x.dtype != FLOAT32:
+        return None
+    return g.emit(node.op, [g.Max(float(np.finfo(FLOAT32).min), x), *other_inputs], node.attrs, len(node.outputs))
+
+
+@rewrite_rule("Clip", "GroupNormalization", "InstanceNormalization", "LayerNormalization", "Pad")
+def prevent_int8_propagation(rewriter: Rewriter, node: Node) -> list[Value] | None:
+    """Clip(dequantized x)  =>  Clip(Max(lowest, x)), since OpenVINO applies bounds, fills and epsilons to integers"""
+    if node.op == "Pad" and ((fill_value := node.get_optional_input(2)) is None or fill_value.scalar == 0):
+        return None
+    return _emit_after_barrier(rewriter.g, node) if _is_dequantized(node.get_input(0)) else None
+
+
+@rewrite_rule("QuantizeLinear")
+def prevent_int8_constant_concat(rewriter: Rewriter, node: Node) -> list[Value] | None:
+    """QuantizeLinear(Concat(constant, x))  =>  a Max between them, since OpenVINO can corrupt the constant"""
+    concat = node.get_input(0).get_producer("Concat")
+    has_constant = concat is not None and any(value.is_constant for value in concat.operands)
+    return _emit_after_barrier(rewriter.g, node) if has_constant else None
+
+
+@rewrite_rule("MaxPool")
+def prevent_int8_max_pool(rewriter: Rewriter, node: Node) -> list[Value] | None:
+    """MaxPool(dequantized x)  =>  MaxPool(Max(lowest, x)), since OpenCV's fails unless its result is quantized too"""
+    if any(isinstance(user, Node) and user.op == "QuantizeLinear" for user in rewriter.get_consumers(node.output)):
+        return None
+    ancestor: Node | None = node
+    while ancestor is not None and ancestor.op != "DequantizeLinear":
+        ancestor = ancestor.operands[0].node if ancestor.operands else None
+    return None if ancestor is None else _emit_after_barrier(rewriter.g, node)
