@@ -7,7 +7,8 @@ from paddlemap.core.onnx_ir.graph import Graph, Node, Value
 from paddlemap.core.ops.inference import Type
 from paddlemap.core.passes.infrastructure.base import graph_pass
 
-_WEIGHTED_OPS = ("Conv", "BatchNormalization", "MatMul", "Gemm")
+# Its fastest integer kernels need local weights and zero points too.
+_WEIGHTED_OPS = ("Conv", "BatchNormalization", "MatMul", "Gemm", "MatMulInteger", "QuantizeLinear", "DequantizeLinear")
 
 
 @graph_pass
