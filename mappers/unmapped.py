@@ -45,7 +45,7 @@ _REASONS = {
         fused_stack_transpose_quant fused_transpose_split_quant fused_transpose_wlch_split_quant
         fused_weighted_swiglu_act_quant limit_by_capacity moe_combine_auto moe_combine_no_weight
         moe_gate_dispatch_and_quant moe_gate_dispatch_auto moe_gate_dispatch_partial_nosoftmaxtopk
-        moe_gate_dispatch_permute number_count prune_gate_by_capacity qkv_unpack_mha
+        moe_gate_dispatch_permute number_count prune_gate_by_capacity qkv_unpack_mha flashmask_get_unique_id
     """,
     "it samples tokens with Paddle's GPU generator; return the probabilities, and sample after the model": """
         top_p_sampling

@@ -11,6 +11,8 @@ from paddlemap.core.files.tables import Table
 
 _EMPTY_MAPPING: Mapping[str, Any] = MappingProxyType({})
 CURRENT_OPS = Table(__file__, "current_ops.tsv")
+# Written by hand from Paddle 3.4's source. Each row replaces the generated one, and also fits older programs.
+NEWER_OPS = Table(__file__, "newer_ops.tsv")
 GRADIENT_OPS = Table(__file__, "gradient_ops.tsv")
 LEGACY_OPS = Table(__file__, "legacy_ops.tsv")
 
@@ -36,7 +38,7 @@ class LegacySignature(NamedTuple):
 
 @lru_cache(maxsize=2048)
 def get_signature(name: str) -> Signature | None:
-    row = CURRENT_OPS.get(name) or (GRADIENT_OPS.get(name) if name.endswith("_grad") else None)
+    row = NEWER_OPS.get(name) or CURRENT_OPS.get(name) or (GRADIENT_OPS.get(name) if name.endswith("_grad") else None)
     return None if row is None else Signature(**row)
 
 

@@ -17,6 +17,7 @@ from paddlemap.core.targets.target import ANY, CPU, CUSTOM, NOTE, REJECTED, Targ
 from paddlemap.core.tensors import dtypes
 
 _FLOAT16_INTEGERS = 2048
+_MAX_CLASS_COUNT = 16383  # as users quote the manual in github.com/airockchip/rknn_model_zoo/issues/333
 _UNLISTED = (
     "Acos Acosh Asin Asinh Atanh Col2Im Compress Cosh DFT DeformConv Det GlobalLpPool GroupNormalization Hardmax "
     "LpPool OneHot RNN Range ReduceLogSumExp STFT Scan Shrink Sinh Tan ThresholdedRelu Unique "
@@ -84,6 +85,16 @@ register_target(
             TargetConstraint(REJECTED, "Atan", "RKNN simulates it but has no lowering for a board", is_verified=False),
             TargetConstraint(
                 REJECTED, ANY, "its size depends on the data", applies=has_data_dependent_shape, is_verified=False
+            ),
+            TargetConstraint(
+                NOTE,
+                "Softmax",
+                f"it has more than {_MAX_CLASS_COUNT} classes; RKNN's simulator computes that correctly, but users "
+                "report garbled text from such recognizers on boards",
+                "Compare the board's output with ONNX Runtime's. If it differs, end the model before the last matmul "
+                "with --outputs and compute the rest on the host.",
+                lambda node: (conditions.get_axis_size(node, -1) or 0) > _MAX_CLASS_COUNT,
+                is_verified=False,
             ),
             _constrain_to_cpu(_ON_CPU),
             _constrain_to_cpu("Erf", " outside GELU", _is_outside_gelu),

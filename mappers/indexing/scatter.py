@@ -1,6 +1,6 @@
 """Scatter operators: writing at the indices that a tensor holds."""
 
-from paddlemap import Builder, Mapper, Unsupported, Value, register
+from paddlemap import Builder, Mapper, Number, Unsupported, Value, register
 from paddlemap.core.tensors import dtypes
 from paddlemap.mappers.common.indices import (
     SMALL_INDICES_LIMIT,
@@ -45,6 +45,27 @@ class ScatterNdAdd(Mapper):
 class IndexAdd(Mapper):
     def opset16(self, g: Builder, x: Value, index: Value, add_value: Value, *, axis: int) -> Value:
         return scatter_slices(g, x, g.flatten(index), add_value, x.normalize_axis(axis), "add")
+
+
+@register("index_fill")
+class IndexFill(Mapper):
+    def opset9(self, g: Builder, x: Value, index: Value, value: Number, *, dim: int) -> Value:
+        axis = x.normalize_axis(dim)
+        index, sizes = normalize_indices(g, g.flatten(index), g.size(x, axis)), g.sizes(x)
+        sizes[axis] = g.size(index, 0)
+        return scatter_slices(g, x, index, g.full(sizes, g.as_scalar(g.cast(value, x.dtype)), x.dtype), axis)
+
+
+@register("masked_scatter")
+class MaskedScatter(Mapper):
+    """The true elements of `mask` take consecutive elements of `value`."""
+
+    def opset11(self, g: Builder, x: Value, mask: Value, value: Value) -> Value:
+        mask = g.expand(g.cast(mask, dtypes.BOOL), g.Shape(x))
+        indices = g.CumSum(g.cast(g.flatten(mask), dtypes.INT64), 0, exclusive=1)
+        # The false elements after the last true one may index one past the end of `value`.
+        elements = g.concat([g.flatten(g.cast(value, x.dtype)), g.full([1], 0, x.dtype)], 0)
+        return g.Where(mask, g.reshape(g.Gather(elements, indices), g.sizes(mask)), x)
 
 
 @register("index_put")

@@ -3,8 +3,8 @@
 import math
 from functools import partial, reduce
 
-from paddlemap import Builder, Int, Mapper, Unsupported, Value, register
-from paddlemap.mappers.common.operands import Tensor, lookup_option, promote_types
+from paddlemap import Builder, DType, Int, Mapper, Unsupported, Value, register
+from paddlemap.mappers.common.operands import Tensor, lookup_option, promote_types, upcast_to_float32
 from paddlemap.mappers.common.post_operations import apply_activation, apply_reshape
 from paddlemap.mappers.math.complex_numbers import apply_bilinear
 from paddlemap.mappers.math.reduction import reduce_sum, reduce_sum_exact
@@ -58,7 +58,12 @@ class MultiDot(Mapper):
 
 @register("addmm", "baddbmm")
 class AddMatMul(Mapper):
-    def opset7(self, g: Builder, input: Value, x: Value, y: Value, *, beta: float, alpha: float) -> Value:
+    def opset7(
+        self, g: Builder, input: Value, x: Value, y: Value, *, beta: float, alpha: float, out_dtype: DType | None
+    ) -> Value:
+        if out_dtype is not None:  # Paddle accumulates 16-bit products in float32
+            wide_operands = (upcast_to_float32(g, operand) for operand in (input, x, y))
+            return g.cast(self.opset7(g, *wide_operands, beta=beta, alpha=alpha, out_dtype=None), out_dtype)
         return g.MatMul(x, y) * alpha + input * beta if beta else g.MatMul(x, y) * alpha
 
 

@@ -14,7 +14,7 @@ from paddlemap.mappers.math.complex_numbers import (
     get_real_part,
     map_parts,
 )
-from paddlemap.mappers.math.unary import compute_atan2, is_negative, round_toward_zero
+from paddlemap.mappers.math.unary import compute_atan2, is_negative, log_add_exp, round_toward_zero
 
 
 @register("add", "grad_add", "subtract", "minus")
@@ -182,3 +182,10 @@ class Clip(Mapper):
             return None if abs(number) >= 2 ** (8 * x.dtype.itemsize - 1) - 1 else g.cast(number, x.dtype)
 
         return g.Clip(x, cast_bound(min), cast_bound(max))
+
+
+@register("logaddexp")
+class LogAddExp(Mapper):
+    def opset9(self, g: Builder, x: Value, y: Value) -> Value:
+        x, y = promote_types(g, x, y)
+        return g.Where(g.Equal(x, y), x + math.log(2), log_add_exp(g, x, y))  # equal infinities have no difference

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from paddlemap import Builder, DType, Int, Mapper, Unsupported, Value, register
+from paddlemap import Builder, DType, Int, Mapper, Unsupported, Value, Values, register
 from paddlemap.core.tensors.dimensions import is_possibly_empty
 from paddlemap.core.tensors.dtypes import BOOL, INT32, INT64, is_float
 from paddlemap.mappers.common.non_finite import is_nan_possible
@@ -119,6 +119,12 @@ class Extremum(Mapper):
     def opset7(self, g: Builder, x: Value, axis: list[Int], *, keepdim: bool, reduce_all: bool = False) -> Value:
         propagates_nan = self.program.version >= (3,)
         return reduce_extreme(g, _EXTREMUM_OPS[self.op.name], x, () if reduce_all else axis, keepdim, propagates_nan)
+
+
+@register("aminmax")
+class MinimumAndMaximum(Mapper):
+    def opset7(self, g: Builder, x: Value, axis: list[Int], *, keepdim: bool) -> Values:
+        return [reduce_extreme(g, op, x, axis, keepdim, propagates_nan=True) for op in ("ReduceMin", "ReduceMax")]
 
 
 @register("all", "any")

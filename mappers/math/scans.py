@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import ml_dtypes
 
@@ -10,7 +11,7 @@ from paddlemap.core.tensors.dtypes import INT64, is_float
 from paddlemap.mappers.common.indices import count_elements, shift_along_axis
 from paddlemap.mappers.common.operands import create_axis_indices, resolve_axis
 from paddlemap.mappers.math.reduction import emit_reduction
-from paddlemap.mappers.math.unary import log1p
+from paddlemap.mappers.math.unary import log_add_exp
 
 
 def iterate_doubling(g: Builder, limit: Int, step: Callable[..., Sequence[Value]], *state: Value) -> Sequence[Value]:
@@ -98,14 +99,11 @@ class CumProd(Mapper):
 @register("logcumsumexp")
 class LogCumSumExp(Mapper):
     def opset9(self, g: Builder, x: Value, *, axis: int, flatten: bool, exclusive: bool, reverse: bool) -> Value:
-        def log_add_exp(a: Value, b: Value) -> Value:
-            return g.Max(a, b) + log1p(g, g.Exp(-g.Abs(a - b)))
-
         # Paddle's sum starts from the lowest finite number, not from -inf. Two terms of +inf give NaN.
         lowest = float(ml_dtypes.finfo(x.dtype).min)
         terms = g.Where(x < lowest, lowest, x)
         result = _accumulate_along_axis(
-            g, log_add_exp, lowest, *resolve_axis(g, terms, axis, flatten), exclusive, reverse
+            g, partial(log_add_exp, g), lowest, *resolve_axis(g, terms, axis, flatten), exclusive, reverse
         )
         return g.as_scalar(result) if x.shape == () and not flatten else result
 

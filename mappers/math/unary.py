@@ -33,6 +33,11 @@ def log1p(g: Builder, x: Value) -> Value:
     return g.Log(x + 1) + (clipped - (rounded - 1)) / rounded
 
 
+def log_add_exp(g: Builder, a: Value, b: Value) -> Value:
+    """The result is NaN for two equal infinities."""
+    return g.Max(a, b) + log1p(g, g.Exp(-g.Abs(a - b)))
+
+
 _DIRECT_OPS = (
     *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"),
     *("erf", "log", "reciprocal", "sqrt"),

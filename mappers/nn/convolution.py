@@ -27,7 +27,15 @@ def _get_kernel_geometry(
     return window, require_positive_per_axis("strides", strides, count), dilations
 
 
-@register("conv2d", "conv3d", "depthwise_conv2d", "depthwise_conv2d_bias", "depthwise_conv3d_bias")
+@register(
+    "conv2d",
+    "conv3d",
+    "depthwise_conv2d",
+    "depthwise_conv2d_bias",
+    "depthwise_conv3d_bias",
+    "slow_conv2d_dilated",
+    "slow_conv3d_dilated",
+)
 class Convolution(Mapper):
     limits = "the kernel shape must be static"
     ignores = ("scale_in", "scale_in_eltwise", "scale_weights")

@@ -4,6 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from paddlemap import Builder, Int, Mapper, Unsupported, Value, Values, register
+from paddlemap.core.errors import NeedsOpset
 from paddlemap.core.tensors.dtypes import INT32, INT64
 from paddlemap.mappers.common.indices import align_to_axis, require_length
 from paddlemap.mappers.common.non_finite import is_negative_infinity_possible
@@ -112,6 +113,26 @@ def _emit_max_pool(g: Builder, x: Value, geometry: _PoolGeometry) -> Value:
     return clamp_maximum(g, x, y)
 
 
+def _emit_dilated_max_pool(
+    g: Builder, x: Value, geometry: _PoolGeometry, dilations: list[int], has_mask: bool
+) -> list[Value]:
+    """`geometry` has the dilated extents. ONNX Runtime limits pads to the kernel size, so `x` is padded first."""
+    if g.opset < 10:
+        raise NeedsOpset(10, "a dilated MaxPool")
+    padded = geometry.pad_input(g, x, FLOAT32_LOWEST if x.dtype.itemsize >= 4 else -math.inf)
+    kernel = [(extent - 1) // dilation + 1 for extent, dilation in zip(geometry.window, dilations)]
+    attributes = {"kernel_shape": kernel, "strides": geometry.strides, "dilations": dilations}
+    y, *padded_indices = g.emit("MaxPool", [padded], attributes, 1 + has_mask)
+    if not has_mask:
+        return [clamp_maximum(g, x, y)]
+    remaining_indices, mask, step = padded_indices[0], g.const(0), g.const(1)
+    for axis in reversed(range(2, x.rank)):
+        padded_size = g.size(padded, axis)
+        mask = mask + (remaining_indices % padded_size - geometry.begin_pads[axis - 2]) * step
+        remaining_indices, step = remaining_indices / padded_size, step * g.size(x, axis)
+    return [clamp_maximum(g, x, y), g.Where(y > FLOAT32_LOWEST, g.cast(mask, INT32), -1)]
+
+
 def _emit_padded_avg_pool(g: Builder, x: Value, geometry: _PoolGeometry) -> Value:
     return g.AveragePool(geometry.pad_input(g, x), kernel_shape=geometry.window, strides=geometry.strides)
 
@@ -200,12 +221,18 @@ class MaxPoolWithIndex(Mapper):
         paddings: list[int],
         global_pooling: bool,
         adaptive: bool,
+        dilations: list[int] | None,
         ceil_mode: bool = False,
     ) -> Values:
         if global_pooling or adaptive:
             return emit_adaptive_max_pool(
                 g, x, [1] * (x.rank - 2) if global_pooling else kernel_size, self.op.is_used(1)
             )
+        if dilations and set(dilations) != {1}:
+            dilations = require_positive_per_axis("dilations", dilations, x.rank - 2)
+            extents = [(size - 1) * dilation + 1 for size, dilation in zip(kernel_size, dilations)]
+            geometry = _compute_geometry(g, x, extents, strides, paddings, "EXPLICIT", ceil_mode)
+            return _emit_dilated_max_pool(g, x, geometry, dilations, self.op.is_used(1))
         geometry = _compute_geometry(g, x, kernel_size, strides, paddings, "EXPLICIT", ceil_mode)
         if not self.op.is_used(1):
             return (_emit_max_pool(g, x, geometry),)

@@ -20,7 +20,7 @@ HANDLED_BY_READERS |= {"tril_triu"}
 
 def test_each_operator_has_a_mapper_or_a_reason():
     registry = mappers.create_registry()
-    paddle_ops = {name.removesuffix("_") for name in signatures.CURRENT_OPS.rows} | {
+    paddle_ops = {name.removesuffix("_") for name in signatures.CURRENT_OPS.rows | signatures.NEWER_OPS.rows} | {
         *map(get_current_name, signatures.LEGACY_OPS.rows)
     }
     assert paddle_ops - HANDLED_BY_READERS - {*registry, *registry.unmapped} == set()

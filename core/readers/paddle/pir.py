@@ -14,7 +14,7 @@ from paddlemap.core.paddle_ir.signatures import get_signature
 from paddlemap.core.readers.paddle.gradients import remove_saved_results
 from paddlemap.core.tensors import dtypes
 
-NEWEST_VERSION = 4  # written by Paddle 3.3
+NEWEST_VERSION = 4  # written by Paddle 3.3 and 3.4
 ELEMENT_TYPES = {
     f"0.t_{short}": dtypes.BY_NAME[name]
     for short, name in {

@@ -232,6 +232,13 @@ def test_tensorrt_finding_names_the_size_multiple_of_a_feature_pyramid(tmp_path)
     assert any("multiples of 8 for the height and width" in finding.suggestion for finding in findings)
 
 
+@pytest.mark.parametrize(("class_count", "has_note"), [(16383, False), (16384, True)])
+def test_rknn_notes_a_softmax_over_too_many_classes(class_count, has_note, tmp_path):
+    save_graph(tmp_path / "in.onnx", "y = Softmax(x)", {"x": random_floats(1, 2, class_count)})
+    findings = paddlemap.optimize(tmp_path / "in.onnx", tmp_path / "out.onnx", target="rknn").findings
+    assert any("garbled text" in finding.reason for finding in findings) == has_note
+
+
 def test_only_tensorrt_accepts_dft(tmp_path):
     save_graph(tmp_path / "in.onnx", "y = DFT(x)", {"x": random_floats(1, 4, 2)})
     summary = paddlemap.optimize(tmp_path / "in.onnx", tmp_path / "out.onnx", target="tensorrt", check=False)
