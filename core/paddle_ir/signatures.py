@@ -11,7 +11,7 @@ from paddlemap.core.files.tables import Table
 
 _EMPTY_MAPPING: Mapping[str, Any] = MappingProxyType({})
 CURRENT_OPS = Table(__file__, "current_ops.tsv")
-# Written by hand from Paddle 3.4's source. Each row replaces the generated one, and also fits older programs.
+# Written by hand from the sources that lead to Paddle 3.4. Each row also fits older programs.
 NEWER_OPS = Table(__file__, "newer_ops.tsv")
 GRADIENT_OPS = Table(__file__, "gradient_ops.tsv")
 LEGACY_OPS = Table(__file__, "legacy_ops.tsv")
@@ -37,8 +37,9 @@ class LegacySignature(NamedTuple):
 
 
 @lru_cache(maxsize=2048)
-def get_signature(name: str) -> Signature | None:
-    row = NEWER_OPS.get(name) or CURRENT_OPS.get(name) or (GRADIENT_OPS.get(name) if name.endswith("_grad") else None)
+def get_signature(name: str, includes_newer_ops: bool = True) -> Signature | None:
+    row = (NEWER_OPS.get(name) if includes_newer_ops else None) or CURRENT_OPS.get(name)
+    row = row or (GRADIENT_OPS.get(name) if name.endswith("_grad") else None)
     return None if row is None else Signature(**row)
 
 

@@ -86,7 +86,8 @@ def check_mapper(
 def _run_paddle_kernel(op: str, inputs: Mapping[str, Any], attrs: Mapping[str, Any]) -> tuple[Any, ...]:
     import paddle
 
-    if (signature := get_signature(op)) is None or not hasattr(paddle._C_ops, op):
+    signature = get_signature(op, includes_newer_ops=(int(paddle.version.major), int(paddle.version.minor)) > (3, 3))
+    if signature is None or not hasattr(paddle._C_ops, op):
         raise ValueError(f"Paddle {paddle.__version__} has no kernel called {op}. Give `expected`.")
 
     def convert_input(value: Any) -> Any:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import paddlemap
+from paddlemap.testing import check_mapper
 from tests.oracle import assert_close, paddle, random_bools, random_floats, run_onnx
 from tests.programs import make_pir_data, make_pir_fetch, make_pir_op, make_pir_type, write_pir
 
@@ -89,6 +90,11 @@ def test_baddbmm_computes_in_out_dtype(run_operator, dtype, out_dtype):
     expected = call_paddle(lambda z, x, y: z * 0.5 + x @ y * 2, *(array.astype("float32") for array in inputs))
     attribute = {"#": "1.a_dtype", "D": out_dtype}
     assert_close(run_operator("baddbmm", inputs, beta=0.5, alpha=2.0, out_dtype=attribute), expected)
+
+
+def test_check_mapper_calls_the_installed_kernel_with_its_own_signature():
+    inputs = [random_floats(2, 3, 4), random_floats(2, 3, 5), random_floats(2, 5, 4)]
+    assert check_mapper("baddbmm", inputs, attributes={"alpha": 2.0}, opsets=[13]) == [13]
 
 
 @pytest.mark.parametrize("rank", [2, 3])
