@@ -58,6 +58,15 @@ register_target(
                 "pnnx takes only symmetric pads",
                 applies=layers.has_asymmetric_pads,
             ),
+            TargetConstraint(
+                REJECTED, "MaxPool", "pnnx takes no begin pad above the end pad", applies=layers.has_larger_begin_pads
+            ),
+            TargetConstraint(
+                REJECTED,
+                "AveragePool",
+                "ncnn's divisor also counts the elements that ceil_mode adds",
+                applies=lambda node: node.attrs.get("ceil_mode") and node.attrs.get("count_include_pad"),
+            ),
             *list_measured_constraints("ncnn", "ncnn", is_allowlist=True),
         ],
         graph_constraints=_list_input_constraints,

@@ -39,6 +39,11 @@ def has_asymmetric_pads(node: Node) -> bool:
     return pads[: len(pads) // 2] != pads[len(pads) // 2 :]
 
 
+def has_larger_begin_pads(node: Node) -> bool:
+    pads = tuple(node.attrs.get("pads", ()))
+    return any(before > after for before, after in zip(pads, pads[len(pads) // 2 :]))
+
+
 def has_irregular_pads(node: Node) -> bool:
     """Return True if a Pad crops, or extends the batch axis."""
     pads = node.get_input(1).ints or [0, 0]
