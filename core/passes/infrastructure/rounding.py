@@ -45,7 +45,7 @@ def _propagate_backward(graph: Graph, sensitive: set[Value]) -> None:
 
 def _is_discontinuous(node: Node) -> bool:
     if node.domain:
-        return node.op != "MultiHeadAttention"
+        return node.op not in ("MatMulNBits", "MultiHeadAttention", "RotaryEmbedding")
     if node.op in _DISCONTINUOUS or node.subgraphs:
         return True
     return node.op not in ("Shape", "Size") and not dtypes.is_float(node.outputs[-1].dtype)

@@ -9,7 +9,7 @@ from paddlemap.core.passes.legalization.float_weights import prevent_runtime_wei
 from paddlemap.core.passes.legalization.quantized_weights import avoid_int8_matmul_saturation
 from paddlemap.core.passes.legalization.runtime_folding import prevent_runtime_conv_folding
 from paddlemap.core.passes.legalization.sigmoid_tails import preserve_sigmoid_tails
-from paddlemap.core.targets.onnxruntime import attention, blocked_layout, softmax, spatial, winograd
+from paddlemap.core.targets.onnxruntime import attention, blocked_layout, decoders, softmax, spatial, winograd
 from paddlemap.core.targets.target import Target, register_target
 
 register_target(
@@ -22,6 +22,9 @@ register_target(
                 blocked_layout.fold_gate_offset,
                 upsampling.move_pool_before_expanding_conv,
                 softmax.decompose_channel_softmax,
+                decoders.share_grouped_heads,
+                decoders.canonicalize_rms_normalization,
+                decoders.fuse_runtime_rotary_embedding,
                 attention.fuse_attention,
             ),
             (

@@ -179,6 +179,9 @@ ONNX_CASES = {
     ),
 }
 TESTED_ELSEWHERE = {
+    "share_grouped_heads",  # this and the next two with the transformer operators
+    "canonicalize_rms_normalization",
+    "fuse_runtime_rotary_embedding",
     "pad_proposals",  # with the padding
     "prevent_runtime_weight_quantization",  # with the quantization mappers
     "avoid_int8_matmul_saturation",  # with the quantization mappers
