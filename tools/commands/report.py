@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from paddlemap.core.files.manifest import Partition
     from paddlemap.core.onnx_format.graph_protos import Tensor
     from paddlemap.core.targets.target import Finding, RuntimeCheck
-    from paddlemap.measurement.reports import QuantizationReport
+    from paddlemap.measurement.reports import QuantizationReport, WeightQuantizationReport
     from paddlemap.measurement.tuning import TuningResult
     from paddlemap.verification.verifier import Verification
 
@@ -39,6 +39,8 @@ def show_summary(summary: Summary, seconds: float) -> None:
         console.print_message("{} of {} layers run in float16.".format(*summary.float16_layers))
     if summary.quantization:
         _show_quantization(summary.quantization, summary.weight_bytes)
+    if summary.weight_quantization:
+        _show_weight_quantization(summary.weight_quantization)
     if summary.pass_seconds is not None:
         timings = sorted(summary.pass_seconds.items(), key=lambda timing: -timing[1])
         console.print_table(("pass", "time"), [(name, f"{1000 * seconds:.2f} ms") for name, seconds in timings])
@@ -63,18 +65,30 @@ def _show_tuning(result: TuningResult) -> None:
     )
 
 
-def _show_quantization(report: QuantizationReport, weight_bytes: int) -> None:
-    console.print_message(
-        f"{report.int8_layer_count} layers run in {'dynamic ' * report.is_dynamic}int8, with "
-        f"{report.int8_work_share:.0%} of the multiply-adds. In float32 stay {report.sensitive_layer_count} for "
-        f"accuracy and {report.slow_layer_count} for speed."
-    )
+def _show_accuracy(report: QuantizationReport | WeightQuantizationReport) -> None:
     if report.accuracy is None:
         console.print_message("The accuracy was not measured. Give --data to check it.", "yellow")
     else:
         console.print_message(report.accuracy.describe())
     if report.has_generated_samples:
         console.print_message("The samples were random tokens. Give --data to check on real ones.", "yellow")
+
+
+def _show_weight_quantization(report: WeightQuantizationReport) -> None:
+    console.print_message(
+        f"{report.int4_layer_count} layers have 4-bit weights and {report.int8_layer_count} have 8-bit weights. "
+        f"{report.float_layer_count} stay in float32."
+    )
+    _show_accuracy(report)
+
+
+def _show_quantization(report: QuantizationReport, weight_bytes: int) -> None:
+    console.print_message(
+        f"{report.int8_layer_count} layers run in {'dynamic ' * report.is_dynamic}int8, with "
+        f"{report.int8_work_share:.0%} of the multiply-adds. In float32 stay {report.sensitive_layer_count} for "
+        f"accuracy and {report.slow_layer_count} for speed."
+    )
+    _show_accuracy(report)
     speed = "" if report.speedup is None else f"{report.speedup:.2f} times as fast on this machine; "
     sizes = (
         f"{console.format_size(weight_bytes)} of weights instead of {console.format_size(report.float_weight_bytes)}"

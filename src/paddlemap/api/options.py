@@ -19,7 +19,7 @@ from paddlemap.options.groups import (
     TargetOptions,
     VerificationOptions,
 )
-from paddlemap.options.types import Boolean, Callback, FilePath, HtmlPath, InputSpecs, Ratio
+from paddlemap.options.types import BitWidth, Boolean, Callback, FilePath, HtmlPath, InputSpecs, Ratio
 
 
 class InspectOptions(TargetOptions, PaddleModelOptions):
@@ -55,6 +55,9 @@ class QuantizeOptions(NmsOptions, ConversionOptions, PaddleModelOptions):
 
     implied_names = ("quantize",)
     dynamic: Boolean = Boolean("quantize only MatMul, with scales computed at run time (the default without samples)")
+    weight_bits: BitWidth = BitWidth(
+        "quantize only the weights of MatMul, in blocks, as for a language model", "4|8", excludes=("dynamic",)
+    )
 
 
 class OptimizeOptions(ConversionOptions, PassOptions):

@@ -12,7 +12,7 @@ from paddlemap.core.onnx_format.graph_protos import Tensor, describe_tensors
 from paddlemap.core.targets.target import Finding, RuntimeCheck
 
 if TYPE_CHECKING:
-    from paddlemap.measurement.reports import QuantizationReport
+    from paddlemap.measurement.reports import QuantizationReport, WeightQuantizationReport
     from paddlemap.measurement.tuning import TuningResult
     from paddlemap.verification.verifier import Verification
 
@@ -34,6 +34,7 @@ class Summary(NamedTuple):
     float16_layers: tuple[int, int] | None = None  # with `fp16` and samples: how many were converted, and of how many
     quantization: QuantizationReport | None = None
     check: RuntimeCheck | None = None  # for a target with a runtime, or `fp16` without samples
+    weight_quantization: WeightQuantizationReport | None = None  # with `weight_bits`
 
 
 def create_summary(path: Path, compilation: Compilation) -> Summary:

@@ -61,7 +61,8 @@ class Compilation:
         plan = self.plan
         index_dtype = "int64" if "narrow_indices" in plan.disabled_names else str(plan.index_dtype)
         metadata = record_edits(record_choices(self._lowered.metadata, plan.choices or {}), self._renames, index_dtype)
-        return metadata | plan.quantization.create_metadata() if plan.quantization else metadata
+        choices = plan.quantization or plan.weight_quantization
+        return metadata | choices.create_metadata() if choices else metadata
 
     @cached_property
     def proto_builder(self) -> ModelProtoBuilder:

@@ -32,6 +32,9 @@ from paddlemap.options.types import Options
 if TYPE_CHECKING:
     from paddlemap.core.image_tasks.config import TaskConfig
     from paddlemap.core.passes.precision.quantization_pass import QuantizationChoices
+    from paddlemap.core.passes.precision.weight_quantization import WeightQuantizationChoices
+
+_TRANSFORMER_OPSET = 23
 
 
 class Plan(NamedTuple):
@@ -46,6 +49,7 @@ class Plan(NamedTuple):
     task: TaskConfig | None = None  # what `preprocess` and `postprocess` embed; lowering reads it from the model
     skipped_names: frozenset[str] = frozenset()  # disabled passes that the file does not record
     composition: PassList = ()  # for a graph of several compiled models, the only passes that remain
+    weight_quantization: WeightQuantizationChoices | None = None
 
     def replace_options(self, **changes: Any) -> Plan:
         """Return a plan with other options. They must not be those that select the plugins, target or opsets."""
@@ -79,9 +83,14 @@ class Plan(NamedTuple):
 
             passes += create_quantization_passes(self.quantization)
             legalizations = [step for step in legalizations if step is not avoid_int8_matmul_saturation]
+        if self.weight_quantization is not None:
+            from paddlemap.core.passes.precision.weight_quantization import create_weight_quantization_pass
+
+            passes.append(create_weight_quantization_pass(self.weight_quantization))
         if options.optimize:
             is_tuned = self.choices is not None
             passes += [step for step in target.optimizations if is_tuned or not isinstance(step, TuningCandidates)]
+            passes += self._list_transformer_fusions()
             passes += self._list_plugin_passes("optimization")
         passes += legalizations
         if options.fp16:
@@ -117,6 +126,14 @@ class Plan(NamedTuple):
             editing.rename_tensors(graph, options.rename)
 
         return [*passes, rename_tensors] if options.rename else passes
+
+    def _list_transformer_fusions(self) -> PassList:
+        """A target with constraints may lack these operators. In float16, their masks and sums could overflow."""
+        if self.opsets[0] < _TRANSFORMER_OPSET or self.target.has_constraints or self.options.fp16:
+            return ()
+        from paddlemap.core.passes.general.transformer_operators import TRANSFORMER_FUSIONS
+
+        return TRANSFORMER_FUSIONS
 
     def _list_plugin_passes(self, stage: Stage) -> list[Pass]:
         return [entry.graph_pass for entry in get_extensions(self.plugins, PassRegistration) if entry.stage == stage]

@@ -15,6 +15,7 @@ from paddlemap.core.readers.onnx.model_file import OnnxFile
 from paddlemap.core.tensors import dtypes
 from paddlemap.measurement.samples import Samples
 from paddlemap.runtimes.models import Feed, read_signature
+from paddlemap.verification.decoder_inputs import find_decoder_signature
 from paddlemap.verification.inputs import Input, InputProfile, generate_feed
 
 _SAMPLE_COUNT, _TOKEN_COUNT = 300, 32
@@ -37,11 +38,13 @@ def generate_token_samples(graph: Graph, path: Path) -> Samples | None:
 
     An embedding table determines the scale of the activations. For a float input, only real samples show it.
     """
-    if not any(_count_embedding_rows(graph, value) for value in graph.inputs) or any(
-        dtypes.is_float(value.dtype) and "mask" not in value.name.lower() for value in graph.inputs
+    decoder = find_decoder_signature(read_signature(path)[0])  # its caches start empty
+    inputs = [value for index, value in enumerate(graph.inputs) if not (decoder and index in decoder.cache_axes)]
+    if not any(_count_embedding_rows(graph, value) for value in inputs) or any(
+        dtypes.is_float(value.dtype) and "mask" not in value.name.lower() for value in inputs
     ):
         return None
-    profiles = (InputProfile(1, _TOKEN_COUNT, _TOKEN_COUNT, _TOKEN_COUNT, 0, seed) for seed in range(_SAMPLE_COUNT))
+    profiles = (InputProfile(1, _TOKEN_COUNT, _TOKEN_COUNT, _TOKEN_COUNT, 0, seed, 0) for seed in range(_SAMPLE_COUNT))
     return Samples([feed.copy for feed in generate_feeds(graph, path, profiles)])
 
 

@@ -43,3 +43,13 @@ class QuantizationReport(NamedTuple):
     def add_accuracy(self, accuracy: AccuracyReport) -> QuantizationReport:
         metric, agreement, sample_count, *_ = accuracy
         return self._replace(metric=metric, agreement=agreement, sample_count=sample_count, accuracy=accuracy)
+
+
+class WeightQuantizationReport(NamedTuple):
+    """How many matmuls have weights of each type after `weight_bits`."""
+
+    int4_layer_count: int
+    int8_layer_count: int
+    float_layer_count: int
+    accuracy: AccuracyReport | None  # None with `min_agreement=0` and no samples
+    has_generated_samples: bool

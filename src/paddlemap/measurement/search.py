@@ -17,7 +17,7 @@ from paddlemap.measurement.variants import Variants, get_cpu_runtime
 from paddlemap.options.groups import MeasurementOptions
 
 if TYPE_CHECKING:
-    from paddlemap.measurement.reports import QuantizationReport
+    from paddlemap.measurement.reports import QuantizationReport, WeightQuantizationReport
 
 
 class Measurements(NamedTuple):
@@ -26,6 +26,7 @@ class Measurements(NamedTuple):
     tuning: TuningResult | None = None
     float16_layers: tuple[int, int] | None = None
     quantization: QuantizationReport | None = None
+    weight_quantization: WeightQuantizationReport | None = None
 
 
 def measure_choices(plan: Plan, source: Source, options: MeasurementOptions, tune: bool) -> tuple[Plan, Measurements]:

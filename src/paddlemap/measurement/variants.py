@@ -32,7 +32,7 @@ class Variants:
 
     def __init__(self, plan: Plan, source: Source, options: MeasurementOptions, directory: Path) -> None:
         self.plan, self.source, self.options = plan, source, options
-        self.float_plan = plan._replace(quantization=None).replace_options(fp16=False)
+        self.float_plan = plan._replace(quantization=None, weight_quantization=None).replace_options(fp16=False)
         self.directory, self._indices = directory, itertools.count()
 
     def compile_variant(self, plan: Plan, until: str | None = None) -> Compilation:

@@ -124,6 +124,13 @@ class PositiveInteger(Integer):
         return super().is_valid(value) and value > 0
 
 
+class BitWidth(Integer):
+    expected = "4 or 8"
+
+    def is_valid(self, value: Any) -> bool:
+        return super().is_valid(value) and value in (4, 8)
+
+
 class DetectorSide(Integer):
     expected = "an integer from 32 to 4000"  # PaddleX's max_side_limit
 

@@ -71,7 +71,7 @@ def _get_reference_plan(plan: Plan) -> Plan:
     options = plan.options
     target = Target("onnx", opsets=plan.target.opsets, index_dtype=plan.target.index_dtype)
     reference_plan = plan._replace(target=target, choices=None).replace_options(fp16=False, dump_passes=None)
-    if plan.quantization is not None:  # its choices name the tensors of the optimized graph
+    if plan.quantization or plan.weight_quantization:  # its choices name the tensors of the optimized graph
         return reference_plan._replace(
             target=target._replace(avoid=plan.target.avoid, pads_proposals=plan.pads_proposals)
         )

@@ -20,6 +20,7 @@ from paddlemap.core.paddle_ir.lod import parse_lod_name
 from paddlemap.core.paddle_ir.program import Program, Var, flatten_ports, walk_ops
 from paddlemap.core.tensors import dtypes
 from paddlemap.core.tensors.dtypes import Array, DType
+from paddlemap.verification.decoder_inputs import POSITION_PATTERN, DecoderSignature, find_decoder_signature
 from paddlemap.verification.lod import generate_offsets
 from paddlemap.verification.operators import DATA_MOVEMENT
 
@@ -47,6 +48,7 @@ class InputProfile(NamedTuple):
     length: int
     min_value: float  # of the uniform distribution, whose maximum is 1
     seed: int = 0
+    past_length: int | None = None  # of a decoder's caches; by default a third of `length`
 
 
 # Unequal dimensions expose the most errors. The second profile is for models that accept fewer shapes than declared.
@@ -107,6 +109,26 @@ def generate_inputs(program: Program, inputs: Sequence[Input], profile: InputPro
 
 def generate_feed(inputs: Sequence[Input], profile: InputProfile, count_rows: Callable[[Var], int]) -> dict[Var, Array]:
     """Generate deterministic inputs. `count_rows` gives the size of the table that an input indexes, or 0."""
+    if not (decoder := find_decoder(inputs)):
+        return _generate_independent_inputs(inputs, profile, count_rows)
+    past_length = profile.length // 3 if profile.past_length is None else profile.past_length
+    shapes = decoder.resolve_lengths([*map(_merge_declared_shapes, inputs)], past_length, profile.length)
+    batch = size if isinstance(size := shapes[decoder.tokens][0], int) else profile.batch
+    sized_inputs = [item._replace(shape=shape) for item, shape in zip(inputs, shapes)]
+    feed = _generate_independent_inputs(sized_inputs, profile._replace(batch=batch), count_rows)
+    return dict(zip(feed, decoder.align_arrays([*feed.values()])))
+
+
+def find_decoder(inputs: Sequence[Input]) -> DecoderSignature | None:
+    """Recognize a decoder by Paddle's input names, with the static dimensions of both models."""
+    return find_decoder_signature(
+        [item._replace(name=item.var.name, shape=_merge_declared_shapes(item)) for item in inputs]
+    )
+
+
+def _generate_independent_inputs(
+    inputs: Sequence[Input], profile: InputProfile, count_rows: Callable[[Var], int]
+) -> dict[Var, Array]:
     levels = {parse_lod_name(item.var.name): index for index, item in enumerate(inputs) if item.var.is_lod}
     shapes = _resolve_shapes([_resolve_lod_size(item, levels, profile) for item in inputs], profile)
     row_counts = {item.var.name: shape[0] for item, shape in zip(inputs, shapes) if shape}
@@ -136,7 +158,7 @@ def generate_feed(inputs: Sequence[Input], profile: InputProfile, count_rows: Ca
                 values[1:, _get_unpadded_length(shape[1]) :] = 0
         elif dtypes.is_float(dtype):
             values = generator.uniform(profile.min_value, 1, shape)
-        elif row_count and shape and re.search(r"(\b|_)pos(ition)?s?(\b|_)", input_name):
+        elif row_count and shape and re.search(POSITION_PATTERN, input_name):
             values = np.broadcast_to(np.arange(shape[-1]) % row_count, shape)
         elif not row_count and re.search(r"len(gth)?s?(\b|_)", input_name):
             values = np.resize([sequence_length, _get_unpadded_length(sequence_length)], shape)

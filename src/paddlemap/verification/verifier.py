@@ -20,12 +20,14 @@ from paddlemap.core.readers.paddle.reader import read_program
 from paddlemap.core.tensors.dtypes import Array
 from paddlemap.runtimes.onnx_runtime import import_onnxruntime
 from paddlemap.verification.comparison import Difference, Tolerance
+from paddlemap.verification.decoder_inputs import DecoderSignature
 from paddlemap.verification.divergence import NO_DIVERGENCE_NOTE, Divergence, DivergenceSearch
 from paddlemap.verification.environment import call_in_verifier, is_importable
 from paddlemap.verification.image_summary import ImageVerification
 from paddlemap.verification.inputs import (
     INPUT_PROFILES,
     InvalidInputError,
+    find_decoder,
     generate_inputs,
     is_shape_compatible,
     load_inputs,
@@ -38,6 +40,7 @@ from paddlemap.verification.tensor_mapping import TensorMapping, get_declared_in
 
 type DataSet = PathLike | Mapping[str, Any]
 TOLERANCE, FLOAT16_TOLERANCE = 1e-3, 3e-2
+_DECODING_STEP_COUNT = 3
 
 
 class Verification(NamedTuple):
@@ -109,6 +112,8 @@ def verify_file(
     if not any(parse_lod_name(name)[0] for name in names):
         paddle.program = remove_lod_boundary(paddle.program)
     mapping = map_tensors(paddle.program, onnx, input_shape or {}, image)
+    if not data_sets and (decoder := find_decoder(mapping.inputs)):
+        return _verify_decoding(paddle, onnx, mapping, decoder, tolerance)
     if len(data_sets) <= 1:
         return _verify_data_set(paddle, onnx, mapping, data_sets[0] if data_sets else None, tolerance)
     results = []
@@ -122,7 +127,41 @@ def verify_file(
             return result._replace(notes=[*result.notes, f"The mismatch is on {label}."])
         note = f"All {len(data_sets)} data sets pass. The errors above are those of {label}, which has the largest."
         results.append(result._replace(notes=[*result.notes, note]))
-    return max(results, key=lambda result: max(output.relative_error or 0 for output in result.outputs))
+    return max(results, key=_get_largest_error)
+
+
+def _get_largest_error(result: Verification) -> float:
+    return max(output.relative_error or 0 for output in result.outputs)
+
+
+def _verify_decoding(
+    paddle: PaddleRunner, onnx: OnnxRunner, mapping: TensorMapping, decoder: DecoderSignature, tolerance: float | None
+) -> Verification:
+    """Compare a prefill, and then single tokens with the caches that Paddle returned."""
+    inputs, output_vars, results = mapping.inputs, [var for _, var in mapping.outputs], list[Verification]()
+    profile, presents = INPUT_PROFILES[0]._replace(past_length=0), list[Array]()
+    for step in range(1 + _DECODING_STEP_COUNT):
+        arrays = list(generate_inputs(paddle.program, inputs, profile).values())
+        for index, present in zip(decoder.cache_axes, presents):
+            arrays[index] = present
+        try:
+            outputs = paddle.run({item.var: array for item, array in zip(inputs, arrays)}, output_vars)
+        except InvalidInputError:
+            if step:
+                raise
+            return _verify_data_set(paddle, onnx, mapping, None, tolerance)  # the model takes no empty cache
+        result = _verify_data_set(paddle, onnx, mapping, {item.name: x for item, x in zip(inputs, arrays)}, tolerance)
+        if not result.passed:
+            stage = f"decoding step {step}" if step else "the prefill"
+            return result._replace(notes=[*result.notes, f"The mismatch is in {stage}."])
+        results.append(result)
+        if not (presents := decoder.find_presents(arrays, [outputs[var] for var in output_vars]) or []):
+            return _verify_data_set(paddle, onnx, mapping, None, tolerance)  # with generated caches instead
+        past_length = presents[0].shape[next(iter(decoder.cache_axes.values()))]
+        profile = profile._replace(length=1, seed=step + 1, past_length=past_length)
+    result = max(results, key=_get_largest_error)
+    note = f"A prefill and {_DECODING_STEP_COUNT} decoding steps pass. The errors above are the largest of them."
+    return result._replace(notes=[*result.notes, note])
 
 
 def _verify_data_set(
