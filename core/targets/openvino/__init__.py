@@ -20,7 +20,8 @@ from paddlemap.core.passes.legalization.kernel_faults import (
 )
 from paddlemap.core.passes.legalization.matmuls import reshape_matmul_operands
 from paddlemap.core.passes.legalization.quantized_activations import (
-    prevent_int8_constant_concat,
+    isolate_channel_scales,
+    prevent_int8_extremum,
     prevent_int8_propagation,
 )
 from paddlemap.core.passes.legalization.quantized_weights import avoid_int8_matmul_saturation
@@ -92,7 +93,8 @@ register_target(
                 decompose_prelu_after_matmul,
             ),
             widen_narrow_3d_conv,
-            (prevent_int8_propagation, prevent_int8_constant_concat),
+            (prevent_int8_propagation, prevent_int8_extremum),
+            isolate_channel_scales,
             flatten_batched_weight,
             flatten_transpose_before_3d_conv,
             isolate_shape_preserving_transpose,

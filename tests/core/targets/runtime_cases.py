@@ -251,15 +251,29 @@ RUNTIME_CASES = {
             "openvino",
             _DEQUANTIZED + nodes,
             _IMAGE,
-            _QUANTIZATION | {"c": np.float32(0.3), "w": random_floats(3), "pads": np.array([0, 1, 0, 0] * 2)},
+            _QUANTIZATION
+            | {
+                "c": np.float32(0.3),
+                "scales": np.float32([1, 1, 2, 2]),
+                "w": random_floats(3),
+                "pads": np.array([0, 1, 0, 0] * 2),
+            },
         )
         for nodes in (
             'y = Clip(d, "", c)',
             "y = Pad(d, pads, c)",
+            'p = Pad(d, pads) y = Clip(p, "", c)',
+            'y = Resize <mode = "cubic"> (d, "", scales)',
             "s = Add(d, c) y = InstanceNormalization <epsilon = 0.01> (s, w, w)",
         )
     },
-    "prevent_int8_constant_concat": (
+    "isolate_channel_scales": (
+        "openvino",
+        _DEQUANTIZED + "m = Mul(d, w) y = GlobalAveragePool(m)",
+        {"x": random_floats(2, 6, 5)},
+        _QUANTIZATION | {"w": random_floats(6, 1)},
+    ),
+    "prevent_int8_extremum": (
         "openvino",
         "m = ReduceMin <keepdims = 0, axes = [2, 3]> (image) x = Concat <axis = 1> (c, m) "
         + _DEQUANTIZED
