@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import paddlemap
-from paddlemap.core.passes.precision.block_weights import BLOCK_SIZES, round_matrix
+from paddlemap.core.passes.precision.block_weights import round_matrix
 from tests.oracle import paddle, run_onnx, run_paddle, save_model
 
 RANDOM = np.random.default_rng(0)
@@ -79,6 +79,6 @@ def test_rounding_is_within_one_step_and_keeps_zero_blocks(bits):
     matrix = RANDOM.standard_normal((5, 70)).astype("float32")
     matrix[0] = 0
     integers, scales = round_matrix(matrix, bits)
-    steps = np.repeat(scales, BLOCK_SIZES[bits], 1)[:, :70]
+    steps = np.repeat(scales, 32, 1)[:, :70]
     assert (np.abs(integers * steps - matrix) <= np.abs(steps)).all()
     assert not integers[0].any()

@@ -15,7 +15,6 @@ from paddlemap.core.passes.precision.int8_weights import is_matmul, is_quantizab
 from paddlemap.core.tensors.dtypes import FLOAT32, INT8, Array
 from paddlemap.core.tensors.weights import Weight, get_raw_bytes
 
-BLOCK_SIZES = {4: 32, 8: 64}  # by bit width; a larger block is faster and less accurate
 _MIN_INPUTS, _MIN_OUTPUTS = 32, 8  # a smaller layer saves nothing
 
 
@@ -25,6 +24,10 @@ class BlockWeight(NamedTuple):
     bits: int
     integers: Weight  # int8 [outputs, inputs]
     scales: Weight  # float32 [outputs, blocks]
+
+    @property
+    def block_size(self) -> int:
+        return get_block_size(self.bits, self.integers.shape[1])
 
 
 class Int4Tensor(Weight):
@@ -41,6 +44,11 @@ class Int4Tensor(Weight):
 
     def iterate_chunks(self) -> Iterator[memoryview]:
         yield get_raw_bytes(pack_nibbles(np.pad(self.source.load().reshape(-1), (0, self.size % 2))))
+
+
+def get_block_size(bits: int, input_count: int) -> int:
+    """A larger block is faster and less accurate. OpenVINO takes only whole blocks."""
+    return 64 if bits == 8 and input_count % 64 == 0 else 32
 
 
 def pack_nibbles(integers: Array) -> Array:
@@ -70,7 +78,7 @@ def load_matrix(node: Node) -> Array:
 
 def round_matrix(matrix: Array, bits: int, hessians: Sequence[Array] = ()) -> tuple[Array, Array]:
     """Return the integers and scales of a finite `matrix`. `hessians` cover consecutive blocks of its columns."""
-    block_size = BLOCK_SIZES[bits]
+    block_size = get_block_size(bits, matrix.shape[1])
     limit, starts = 1 << (bits - 1), range(0, matrix.shape[1], block_size)
     scales, integers = np.empty((len(matrix), len(starts)), FLOAT32), np.empty(matrix.shape, INT8)
 

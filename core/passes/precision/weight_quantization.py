@@ -17,7 +17,6 @@ from paddlemap.core.passes.infrastructure.base import Pass, graph_pass
 from paddlemap.core.passes.infrastructure.choices import create_tensor_keys
 from paddlemap.core.passes.infrastructure.rewriter import Rewriter, rewrite_rule
 from paddlemap.core.passes.precision.block_weights import (
-    BLOCK_SIZES,
     BlockWeight,
     Int4Tensor,
     get_matrix_shape,
@@ -40,7 +39,7 @@ class WeightQuantizationChoices(NamedTuple):
 
     def create_metadata(self) -> dict[str, str]:
         bits = {key: weight.bits for key, weight in sorted(self.weights.items())}
-        return {_METADATA_KEY: json.dumps({"block_sizes": BLOCK_SIZES, "bits": bits}, ensure_ascii=False)}
+        return {_METADATA_KEY: json.dumps({"bits": bits}, ensure_ascii=False)}
 
 
 def create_weight_quantization_pass(choices: WeightQuantizationChoices) -> Pass:
@@ -63,9 +62,9 @@ def create_weight_quantization_pass(choices: WeightQuantizationChoices) -> Pass:
     return quantize_weights
 
 
-def _pack_blocks(bits: int, integers: Array) -> Array:
+def _pack_blocks(bits: int, block_size: int, integers: Array) -> Array:
     """MatMulNBits takes whole blocks of unsigned integers, whose default zero point is the middle of their range."""
-    padded = np.pad(integers, [(0, 0), (0, -integers.shape[1] % BLOCK_SIZES[bits])])
+    padded = np.pad(integers, [(0, 0), (0, -integers.shape[1] % block_size)])
     unsigned = padded.view(UINT8) + np.uint8(1 << (bits - 1))
     return pack_nibbles(unsigned) if bits == 4 else unsigned
 
@@ -78,9 +77,9 @@ def _create_constants(g: Builder, node: Node, integers: Weight, scales: Weight) 
 
 def _emit_matmul_nbits(g: Builder, node: Node, weight: BlockWeight) -> Value:
     output_count, input_count = weight.integers.shape
-    shape = (*weight.scales.shape, BLOCK_SIZES[weight.bits] * weight.bits // 8)
-    blocks = LazyTensor(UINT8, shape, partial(_pack_blocks, weight.bits), [weight.integers])
-    attrs = {"K": input_count, "N": output_count, "bits": weight.bits, "block_size": BLOCK_SIZES[weight.bits]}
+    shape = (*weight.scales.shape, weight.block_size * weight.bits // 8)
+    blocks = LazyTensor(UINT8, shape, partial(_pack_blocks, weight.bits, weight.block_size), [weight.integers])
+    attrs = {"K": input_count, "N": output_count, "bits": weight.bits, "block_size": weight.block_size}
     inputs = [node.get_input(0), *_create_constants(g, node, blocks, weight.scales)]
     attrs["accuracy_level"] = _INT8_ACCURACY_LEVEL
     return g.custom("MatMulNBits", inputs, attrs, domain="com.microsoft", types=[node.output])[0]
@@ -92,5 +91,5 @@ def _emit_dequantized_matmul(g: Builder, node: Node, weight: BlockWeight) -> Val
         for tensor in (weight.integers, weight.scales)
     )
     inputs = _create_constants(g, node, Int4Tensor(integers) if weight.bits == 4 else integers, scales)
-    dequantizer = Node("DequantizeLinear", [*inputs], {"axis": 0, "block_size": BLOCK_SIZES[weight.bits]}, g.layer)
+    dequantizer = Node("DequantizeLinear", [*inputs], {"axis": 0, "block_size": weight.block_size}, g.layer)
     return g.MatMul(node.get_input(0), g.append_node(dequantizer, [Type(FLOAT32, integers.shape)])[0])

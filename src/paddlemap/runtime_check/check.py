@@ -106,7 +106,9 @@ def create_reference(
 ) -> Reference:
     """`path` is the file of `graph`. The default `tolerance` follows the precision of `checked_graph`."""
     is_rounded = any(
-        node.op in _ROUNDING_OPS or any(value.dtype in (FLOAT16, BFLOAT16) for value in node.outputs)
+        node.op in _ROUNDING_OPS
+        or node.attrs.get("block_size")  # runtimes multiply block-wise weights with activations that they round to int8
+        or any(value.dtype in (FLOAT16, BFLOAT16) for value in node.outputs)
         for node in (checked_graph or graph).walk()
     )
     cases = create_cases(runner, graph, path, options, is_detector or any(n.op in _SELECTION_OPS for n in graph.walk()))
