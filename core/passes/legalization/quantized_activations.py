@@ -40,12 +40,10 @@ def _emit_after_barrier(g: Builder, node: Node) -> list[Value] | None:
     return g.emit(node.op, [g.Max(float(np.finfo(FLOAT32).min), x), *other_inputs], node.attrs, len(node.outputs))
 
 
-@rewrite_rule("Clip", "GroupNormalization", "InstanceNormalization", "LayerNormalization", "Pad", "Resize")
+@rewrite_rule("Clip", "GroupNormalization", "InstanceNormalization", "LayerNormalization", "Pad")
 def prevent_int8_propagation(rewriter: Rewriter, node: Node) -> list[Value] | None:
     """Clip(dequantized x)  =>  Clip(Max(lowest, x)), since OpenVINO applies bounds, fills and epsilons to integers"""
     if node.op == "Pad" and ((fill_value := node.get_optional_input(2)) is None or fill_value.scalar == 0):
-        return None
-    if node.op == "Resize" and node.attrs.get("mode") != "cubic":
         return None
     is_dequantized = _derives_linearly_from(node.get_input(0), "DequantizeLinear")
     return _emit_after_barrier(rewriter.g, node) if is_dequantized else None
@@ -74,6 +72,20 @@ def isolate_channel_scales(graph: Graph, g: Builder) -> bool:
 
     is_quantized = any(node.op == "QuantizeLinear" for node in graph.walk())
     return is_quantized and Rule(("GlobalAveragePool", "ReduceMean", "ReduceSum"), isolate_scales)(graph)
+
+
+@graph_pass
+def isolate_conv_bias(graph: Graph, g: Builder) -> bool:
+    """QuantizeLinear(Conv(x, w, bias))  =>  a Max between, since OpenVINO's is incorrect before a dynamic Resize"""
+
+    def isolate_bias(rewriter: Rewriter, node: Node) -> list[Value] | None:
+        conv = node.get_input(0).get_producer("Conv")
+        has_bias = conv is not None and conv.get_optional_input(2) is not None
+        return _emit_after_barrier(g, node) if has_bias else None
+
+    resizes = (node for node in graph.walk() if node.op == "Resize")
+    has_computed_sizes = any(not value.is_constant for node in resizes for value in node.operands[1:])
+    return has_computed_sizes and Rule(("QuantizeLinear",), isolate_bias)(graph)
 
 
 @rewrite_rule("MaxPool")

@@ -21,6 +21,7 @@ from paddlemap.core.passes.legalization.kernel_faults import (
 from paddlemap.core.passes.legalization.matmuls import reshape_matmul_operands
 from paddlemap.core.passes.legalization.quantized_activations import (
     isolate_channel_scales,
+    isolate_conv_bias,
     prevent_int8_extremum,
     prevent_int8_propagation,
 )
@@ -95,6 +96,7 @@ register_target(
             widen_narrow_3d_conv,
             (prevent_int8_propagation, prevent_int8_extremum),
             isolate_channel_scales,
+            isolate_conv_bias,
             flatten_batched_weight,
             flatten_transpose_before_3d_conv,
             isolate_shape_preserving_transpose,

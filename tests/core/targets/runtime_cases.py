@@ -254,7 +254,6 @@ RUNTIME_CASES = {
             _QUANTIZATION
             | {
                 "c": np.float32(0.3),
-                "scales": np.float32([1, 1, 2, 2]),
                 "w": random_floats(3),
                 "pads": np.array([0, 1, 0, 0] * 2),
             },
@@ -263,7 +262,6 @@ RUNTIME_CASES = {
             'y = Clip(d, "", c)',
             "y = Pad(d, pads, c)",
             'p = Pad(d, pads) y = Clip(p, "", c)',
-            'y = Resize <mode = "cubic"> (d, "", scales)',
             "s = Add(d, c) y = InstanceNormalization <epsilon = 0.01> (s, w, w)",
         )
     },
@@ -272,6 +270,15 @@ RUNTIME_CASES = {
         _DEQUANTIZED + "m = Mul(d, w) y = GlobalAveragePool(m)",
         {"x": random_floats(2, 6, 5)},
         _QUANTIZATION | {"w": random_floats(6, 1)},
+    ),
+    "isolate_conv_bias": (
+        "openvino",
+        "x = Conv(dynamic_x, w, b) " + _DEQUANTIZED + "s = Shape(dynamic_x) n = Gather(s, zero) "
+        'sizes = Concat <axis = 0> (n, image_size) y = Resize <mode = "linear"> (d, "", "", sizes)',
+        {"dynamic_x": random_floats(3, 2, 4, 4)},
+        _QUANTIZATION
+        | {"w": random_floats(5, 2, 1, 1), "b": random_floats(5)}
+        | {"zero": np.array([0]), "image_size": np.array([5, 8, 8])},
     ),
     "prevent_int8_extremum": (
         "openvino",
