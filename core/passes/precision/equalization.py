@@ -14,6 +14,7 @@ from paddlemap.core.passes.precision.int8_weights import is_depthwise, is_quanti
 from paddlemap.core.tensors.dtypes import FLOAT32, Array
 
 _WEIGHT_SHARE = 0.75  # of the imbalance; GPTQ makes a weight the more tolerant of the two
+_WEIGHT_SHARE_AFTER_DEPTHWISE = 0.5  # the larger share cost PP-LCNetV2 accuracy
 _MAX_FACTOR = 64  # a channel that is nearly dead on the samples may not be on other inputs
 # f(x * s) = f(x) * s for s > 0 in each channel. An Add needs the factor on both operands.
 _HOMOGENEOUS_OPS = frozenset({"Add", "AveragePool", "GlobalAveragePool", "LeakyRelu", "MaxPool", "Relu"})
@@ -73,7 +74,8 @@ def _find_region(rewriter: Rewriter, start: Value) -> _Region | None:
 
 def _rescale_channels(region: _Region, relative_maxima: Array) -> None:
     # A depthwise weight has a scale for each of these channels. Any other shares the imbalance with the activation.
-    exponent = 1 if all(map(is_depthwise, region.consumers)) else _WEIGHT_SHARE
+    weight_share = _WEIGHT_SHARE_AFTER_DEPTHWISE if any(map(is_depthwise, region.producers)) else _WEIGHT_SHARE
+    exponent = 1 if all(map(is_depthwise, region.consumers)) else weight_share
     factors = (np.maximum(relative_maxima, 1 / _MAX_FACTOR) ** -exponent).astype(FLOAT32)
     for node in region.producers:
         for index, value in enumerate(node.operands[1:], 1):
