@@ -20,7 +20,7 @@ import onnxruntime
 
 def create_session(path: Path) -> Any:
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
     return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
 
 

@@ -6,6 +6,7 @@ A CPU build of Paddle 3 does not even save them, so their programs are written h
 import math
 
 import numpy as np
+import onnx
 import pytest
 
 import paddlemap
@@ -24,6 +25,7 @@ from tests.oracle import (
 needs_legacy = pytest.mark.skipif(SAVES_PIR, reason="only Paddle 2 saves it on a CPU")
 Q, K, V = random_floats(2, 3, 4, 8), random_floats(2, 5, 2, 8), random_floats(2, 5, 2, 8, seed=1)
 X = random_floats(2, 3, 8)
+HALVED_TABLES = np.tile(random_floats(2, 1, 3, 1, 4), 2)
 BOUNDS = np.array([0, 1, 3], "int32"), np.array([0, 2, 5], "int32")
 
 
@@ -36,7 +38,7 @@ def export_and_run(tmp_path):
 def run_pir_op(tmp_path):
     """Runs one operator for its first result. The first operand is the input, and the others are weights."""
 
-    def run_operator(name, x, *weight_arrays, dynamic_rank=0, **attrs):
+    def run_operator(name, x, *weight_arrays, dynamic_rank=0, fused_op=None, **attrs):
         weights = {f"w{i}": array for i, array in enumerate(weight_arrays, 2) if array is not None}
         operands = [0 if array is None else i for i, array in enumerate(weight_arrays, 2)]
         ops = [programs.make_pir_parameter(int(key[1:]), key, array) for key, array in weights.items()]
@@ -45,7 +47,9 @@ def run_pir_op(tmp_path):
             programs.make_pir_op(name, [1, *operands], {98: programs.make_pir_type([-1], x.dtype)}, **attrs),
             programs.make_pir_fetch(98, 99),
         ]
-        return run_onnx(paddlemap.export(programs.write_pir(tmp_path / "model", ops, weights)), {"x": x})
+        model = paddlemap.export(programs.write_pir(tmp_path / "model", ops, weights), opset=23 if fused_op else None)
+        assert not fused_op or fused_op in [node.op_type for node in onnx.load_from_string(model).graph.node]
+        return run_onnx(model, {"x": x})
 
     return run_operator
 
@@ -201,6 +205,24 @@ def test_rotary_embedding_without_tables_matches_numpy(run_pir_op):
     rotations = np.exp(1j * np.arange(3)[:, None, None] * 1e4 ** (-np.arange(4) / 4))
     actual = run_pir_op("fused_rotary_position_embedding", Q, *[None] * 5, dynamic_rank=2)
     assert_all_close(actual, (Q.view("complex64") * rotations).view("float64"))
+
+
+@pytest.mark.parametrize(
+    ("name", "operands", "attrs", "fused_op"),
+    [
+        ("flash_attn", [K[:, :3], V[:, :3], None, None], {"causal": True, "is_test": True}, "Attention"),
+        ("fused_rms_norm_ext", [random_floats(8)], {"epsilon": 1e-5}, "RMSNormalization"),
+        (
+            "fused_rotary_position_embedding",
+            [None, None, *HALVED_TABLES, None],
+            {"use_neox_rotary_style": False},
+            "RotaryEmbedding",
+        ),
+        ("fused_rotary_position_embedding", [None] * 5, {"dynamic_rank": 2}, "RotaryEmbedding"),
+    ],
+)
+def test_fused_operator_becomes_one_of_opset_23(run_pir_op, name, operands, attrs, fused_op):
+    assert_close(run_pir_op(name, Q, *operands, fused_op=fused_op, **attrs), run_pir_op(name, Q, *operands, **attrs))
 
 
 @pytest.mark.parametrize("pre_layer_norm", [False, True])

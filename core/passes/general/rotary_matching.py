@@ -112,7 +112,7 @@ def _trace_features(value: Value, x: Value, depth: int) -> Array | None:
     starts, ends, axes, steps = (_get_constant_input(node, index) for index in range(1, 5))
     if not (starts and ends and axes) or len(axes) != 1 or (axis := source.normalize_axis(axes[0]) - _FEATURE_AXIS) < 0:
         return None
-    return features[(slice(None),) * axis + (slice(starts[0], ends[0], steps[0] if steps else 1),)]
+    return np.asarray(features[(slice(None),) * axis + (slice(starts[0], ends[0], steps[0] if steps else 1),)])
 
 
 def _get_array_parity(array: Array, partners: Array) -> int:
