@@ -77,9 +77,11 @@ def _measure_case(bench: Bench, case: Case, temporary_directory: Path) -> Iterat
             None,
         ),
         "optimize": ([bench.paddlemap, "optimize", default_export, "-o", output_path], output_path),
-        "export --fp16": create_export_job("--fp16"),
+        "export --fp16": create_export_job("--fp16", "--no-check"),
         **{
-            f"export --target {t}": create_export_job("--target", t, *(shapes if t in STATIC_TARGETS else []))
+            f"export --target {t}": create_export_job(
+                "--no-check", "--target", t, *(shapes if t in STATIC_TARGETS else [])
+            )
             for t in TARGETS
         },
     }
