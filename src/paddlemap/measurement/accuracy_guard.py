@@ -176,7 +176,7 @@ def _compute_agreement(total: SampleLoss) -> float:
 
 def split_samples(samples: Samples) -> tuple[Samples, Samples, Samples]:
     """Return disjoint random samples for calibration, selection and the final test, which gets at least half."""
-    loaders = [samples.loaders[index] for index in np.random.default_rng(0).permutation(len(samples.loaders))]
+    loaders = [samples.loaders[index] for index in np.random.default_rng(0).permutation(len(samples.loaders)).tolist()]
     calibration_count = min(max(len(loaders) // 4, 1), _MAX_CALIBRATION_SAMPLES)
     test_start = calibration_count + min(max(len(loaders) // 2 - calibration_count, 1), _MAX_SELECTION_SAMPLES)
     return (

@@ -1,5 +1,6 @@
 import errno
 import fcntl
+import gc
 import itertools
 import os
 import shutil
@@ -96,6 +97,7 @@ def fork_process(action):
     """Start `action` in a forked process, and return a function that waits for its exit code."""
     if not (child := os.fork()):
         try:
+            gc.disable()  # runtime sessions left by other tests would join threads that the child does not have
             action()
             os._exit(0)
         finally:
