@@ -17,7 +17,7 @@ _TILED_ARCHS = (75, 80, 86, 89, 90)
 
 
 def _unpack_weight(bits: int, is_tiled: bool, rows: int, columns: int, packed: Array) -> Array:
-    codes = packed.reshape(-1).view(np.uint8)
+    codes: Array = packed.reshape(-1).view(np.uint8)
     if bits == 4:
         codes = np.stack([codes & 15, codes >> 4], -1)
     # Each 32-bit word holds its even elements and then its odd ones, shifted to be unsigned.

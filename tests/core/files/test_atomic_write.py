@@ -1,11 +1,11 @@
 import errno
 import fcntl
-import gc
 import itertools
 import os
 import shutil
 import signal
 import stat
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -97,7 +97,6 @@ def fork_process(action):
     """Start `action` in a forked process, and return a function that waits for its exit code."""
     if not (child := os.fork()):
         try:
-            gc.disable()  # runtime sessions left by other tests would join threads that the child does not have
             action()
             os._exit(0)
         finally:
@@ -105,9 +104,8 @@ def fork_process(action):
     return lambda: os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
 
-@pytest.mark.parametrize(("signal_number", "code"), [(signal.SIGKILL, -signal.SIGKILL), (signal.SIGINT, 1)])
-def test_save_interrupted_at_any_line_leaves_valid_output(output_path, monkeypatch, signal_number, code):
-    monkeypatch.setattr(os, "fsync", lambda _: None)  # it is slow, and matters only if the machine stops
+def check_interrupted_saves(output_path, signal_number, code):
+    os.fsync = lambda _: None  # it is slow, and matters only if the machine stops
 
     def export_until(line_index):
         lines = itertools.count()
@@ -133,6 +131,13 @@ def test_save_interrupted_at_any_line_leaves_valid_output(output_path, monkeypat
         assert result == code
         observed_contents.add(read_weight(output_path))
     assert observed_contents == {b"old", b"new"}
+
+
+@pytest.mark.parametrize(("signal_number", "code"), [(signal.SIGKILL, -signal.SIGKILL), (signal.SIGINT, 1)])
+def test_save_interrupted_at_any_line_leaves_valid_output(output_path, signal_number, code):
+    # In a new interpreter: a fork of the test process, with the runtimes that other tests loaded, can crash.
+    subprocess.run([sys.executable, "-P", __file__, output_path, str(int(signal_number)), str(code)], check=True)
+    assert read_weight(output_path) == b"new"
 
 
 def test_concurrent_saves_leave_one_valid_output(output_path):
@@ -263,3 +268,7 @@ def test_save_replaces_read_only_files_on_windows(output_path, monkeypatch):
         ["m.onnx", "m.onnx.data"],
         0o444,
     )
+
+
+if __name__ == "__main__":
+    check_interrupted_saves(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]))
