@@ -130,6 +130,16 @@ def _save_static(fn, specs, prefix):
 
 
 def _save_dygraph(fn, specs, prefix):
+    try:
+        _trace_and_save(fn, specs, prefix)
+    except ValueError as error:
+        # Paddle 3 intermittently traces an output that is not in the program, before any paddlemap code runs.
+        if "Not found key in IRMapping" not in str(error):
+            raise
+        _trace_and_save(fn, specs, prefix)
+
+
+def _trace_and_save(fn, specs, prefix):
     if isinstance(fn, paddle.nn.Layer):
         fn.eval()
     else:
