@@ -7,6 +7,7 @@ from paddlemap import Builder, Mapper, Node, Unsupported, Value, Values, mappers
 from paddlemap.core.lowering.binding import get_binder
 from paddlemap.core.paddle_ir.program import Op, Var
 from paddlemap.core.paddle_ir.signatures import Signature, get_signature
+from paddlemap.mappers.common.operands import align_operands
 from paddlemap.mappers.gradients.backpropagation import backpropagate
 from paddlemap.mappers.gradients.derivatives import RULES, reduce_to_shape
 
@@ -115,8 +116,12 @@ class _Gradient(Mapper):
             return g.reshape(gradient, g.sizes(x))
         match name:
             case "divide":
-                y = arguments["y"]
-                return reduce_to_shape(g, gradient / y if port == "x" else -(gradient * out / y), x)
+                dividend, divisor = align_operands(
+                    g, arguments.get("x", out), arguments["y"], self.op.attrs.get("axis", -1)
+                )
+                if port == "x":
+                    return g.reshape(reduce_to_shape(g, gradient / divisor, dividend), g.sizes(x))
+                return g.reshape(reduce_to_shape(g, -(gradient * out / divisor), divisor), g.sizes(x))
             case "clip":
                 low, high = (g.cast(self._get_argument(arguments, bound), x.dtype) for bound in ("min", "max"))
                 low, high = g.as_scalar(low), g.as_scalar(high)
@@ -127,7 +132,7 @@ class _Gradient(Mapper):
             case "expm1":
                 return gradient * (out + 1)  # type: ignore[no-any-return]
             case "relu6":
-                return g.Where((out > 0) & (out < 6), gradient, 0.0)
+                return g.Where((out > 0) & (out < self.op.attrs.get("threshold", 6)), gradient, 0.0)
             case "rsqrt":
                 return gradient * (out * out * out * -0.5)  # type: ignore[no-any-return]
             case "transpose":

@@ -1,7 +1,9 @@
 """`paddle.grad` in an inference program. Each row compares first, and where Paddle has them second, derivatives."""
 
 import numpy as np
+import pytest
 
+from paddlemap.testing import check_mapper
 from tests.oracle import PADDLE_VERSION, Row, check, paddle, parametrize_rows, random_floats
 
 F = paddle.nn.functional
@@ -166,3 +168,21 @@ def test_unmapped_derivative_is_refused_without_advice_to_upgrade():
         dynamic=False,
         refuses="(?s)lgamma_grad: this derivative(?!.*upgrade)",
     )
+
+
+@pytest.mark.skipif(PADDLE_VERSION >= (3,), reason="only the legacy format broadcasts along an axis")
+@pytest.mark.parametrize("shapes", [((3, 3), (3,)), ((3,), (3, 3))])
+def test_division_gradient_broadcasts_along_axis(shapes):
+    def divide_along_rows(x, y):
+        helper = paddle.base.layer_helper.LayerHelper("elementwise_div")
+        out = helper.create_variable_for_type_inference("float32")
+        helper.append_op(type="elementwise_div", inputs={"X": x, "Y": y}, outputs={"Out": out}, attrs={"axis": 0})
+        return out
+
+    x, y = (np.abs(random_floats(*shape, seed=seed)) + 0.5 for seed, shape in enumerate(shapes))
+    check(differentiate(divide_along_rows, 1), x, y, opsets=(None,))
+
+
+def test_relu6_gradient_uses_legacy_threshold():
+    inputs = [np.float32([0, 1, 2.5]), np.float32([3, 4, 5])]
+    check_mapper("relu6_grad", inputs, {"threshold": 2.5}, expected=lambda *_, **__: np.float32([0, 4, 0]))
