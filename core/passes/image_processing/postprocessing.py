@@ -16,7 +16,7 @@ from paddlemap.core.image_tasks.config import (
     TaskConfig,
 )
 from paddlemap.core.onnx_ir.graph import Graph, Value
-from paddlemap.core.passes.image_processing.task_decoders import DECODERS, create_task_decoding_pass
+from paddlemap.core.passes.image_processing.task_decoders import DECODERS, emit_task_results
 from paddlemap.core.passes.image_processing.text import decoding, regions, segments
 from paddlemap.core.passes.image_processing.text.decoding import get_logits
 from paddlemap.core.passes.infrastructure.base import Pass, graph_pass
@@ -38,36 +38,43 @@ def create_postprocessing_pass(config: TaskConfig, has_text_output: bool = False
         )
     if has_text_output and not (config.task == TEXT_RECOGNITION and config.labels):
         raise PaddlemapError("--text-output is for a text recognizer with a dictionary, which --labels can give.")
-    if config.task in DECODERS:
-        return create_task_decoding_pass(config)
-    if config.task not in _OUTPUT_RANKS:
-        task_names = ", ".join([*_OUTPUT_RANKS, *DECODERS])
-        raise PaddlemapError(f"--postprocess is for {task_names}, and this is a {config.task} model. Omit it.")
+    if config.task in DECODERS and not config.embeds_preprocessing:
+        raise PaddlemapError(f"--postprocess of a {config.task} model needs --preprocess too.")
+    if config.task not in (task_names := [*_OUTPUT_RANKS, *DECODERS]):
+        raise PaddlemapError(
+            f"--postprocess is for {', '.join(task_names)}, and this is a {config.task} model. Omit it."
+        )
 
     @graph_pass
     def embed_postprocessing(graph: Graph, g: Builder) -> None:
-        """Replace the outputs with the best classes, the decoded text, the text boxes or the mask."""
-        output, is_single = graph.outputs[0], config.embeds_preprocessing
-        is_class_map = config.task == SEGMENTATION and (output.rank == 3 or output.dims[1:2] == (1,))
-        if output.rank not in _OUTPUT_RANKS[config.task] or dtypes.is_float(output.dtype) == is_class_map:
-            raise PaddlemapError(f"The output {output} is not that of a {config.task} model. Check --config.")
+        """Replace the outputs with the result of the task, such as the best classes, the text or the mask."""
         g.clear_cache()
         for value in graph.inputs:
             g.register_dims(value)
         g.layer = "postprocess"
         with g.enter_subgraph() as nodes:
-            if config.task == SEGMENTATION:
-                results = {"mask": _emit_mask(g, output, graph.inputs[0], is_single)}
-            elif config.task == TEXT_DETECTION:
-                results = dict(zip(("boxes", "scores"), _emit_text_boxes(g, output, graph.inputs[0], config)))
-            elif config.task == TEXT_RECOGNITION:
-                results = _emit_text(g, output, config, has_text_output)
-            else:
-                results = dict(zip(("label_ids", "scores"), _emit_top_classes(g, output, is_single)))
+            results = _emit_results(g, config, graph, has_text_output)
         graph.nodes, graph.outputs, graph.output_names = [*graph.nodes, *nodes], [*results.values()], [*results]
         graph.prune()
 
     return embed_postprocessing
+
+
+def _emit_results(g: Builder, config: TaskConfig, graph: Graph, has_text_output: bool) -> dict[str, Value]:
+    """Return the graph's new outputs by name."""
+    if config.task in DECODERS:
+        return emit_task_results(g, config, graph)
+    output, is_single = graph.outputs[0], config.embeds_preprocessing
+    is_class_map = config.task == SEGMENTATION and (output.rank == 3 or output.dims[1:2] == (1,))
+    if output.rank not in _OUTPUT_RANKS[config.task] or dtypes.is_float(output.dtype) == is_class_map:
+        raise PaddlemapError(f"The output {output} is not that of a {config.task} model. Check --config.")
+    if config.task == SEGMENTATION:
+        return {"mask": _emit_mask(g, output, graph.inputs[0], is_single)}
+    if config.task == TEXT_DETECTION:
+        return dict(zip(("boxes", "scores"), _emit_text_boxes(g, output, graph.inputs[0], config)))
+    if config.task == TEXT_RECOGNITION:
+        return _emit_text(g, output, config, has_text_output)
+    return dict(zip(("label_ids", "scores"), _emit_top_classes(g, output, is_single)))
 
 
 def _emit_top_classes(g: Builder, output: Value, is_single: bool) -> tuple[Value, Value]:

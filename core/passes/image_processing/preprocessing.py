@@ -187,10 +187,10 @@ class _StepEmitter:
         darkest, brightest = g.ReduceMin(luma, keepdims=0), g.ReduceMax(luma, keepdims=0)
         starts, ends = [], []
         for axis, size in enumerate(self.size):
-            is_ink = (g.ReduceMin(luma, [1 - axis], keepdims=0) - darkest) * 255 < (
+            is_foreground = (g.ReduceMin(luma, [1 - axis], keepdims=0) - darkest) * 255 < (
                 brightest - darkest
             ) * step.threshold
-            flags = g.cast(is_ink, dtypes.FLOAT32)  # all 0 for a uniform image, which stays whole
+            flags = g.cast(is_foreground, dtypes.FLOAT32)  # all 0 for a uniform image, which stays whole
             starts.append(g.ArgMax(flags, axis=0, keepdims=0))
             ends.append(size - g.ArgMax(flags[::-1], axis=0, keepdims=0))
         self.x = g.slice(self.x, [2, 3], starts, ends)

@@ -12,31 +12,13 @@ from paddlemap.core.image_tasks import config as tasks
 from paddlemap.core.image_tasks.config import TaskConfig
 from paddlemap.core.image_tasks.output_forms import CELL_TOKENS, FORMULA_END_ID, MIN_HEAT, find_task_outputs
 from paddlemap.core.onnx_ir.graph import Graph, Value
-from paddlemap.core.passes.infrastructure.base import Pass, graph_pass
+from paddlemap.core.passes.image_processing.text.segments import find_indices
 from paddlemap.core.tensors.dtypes import FLOAT32, INT64, UINT8
 
 type Results = dict[str, Value]
 
 
-def create_task_decoding_pass(config: TaskConfig) -> Pass:
-    if not config.embeds_preprocessing:
-        raise PaddlemapError(f"--postprocess of a {config.task} model needs --preprocess too.")
-
-    @graph_pass
-    def embed_postprocessing(graph: Graph, g: Builder) -> None:
-        """Replace the outputs with the result of the task."""
-        g.clear_cache()
-        g.register_dims(graph.inputs[0])
-        g.layer = "postprocess"
-        with g.enter_subgraph() as nodes:
-            results = _emit_results(g, config, graph)
-        graph.nodes, graph.outputs, graph.output_names = [*graph.nodes, *nodes], [*results.values()], [*results]
-        graph.prune()
-
-    return embed_postprocessing
-
-
-def _emit_results(g: Builder, config: TaskConfig, graph: Graph) -> Results:
+def emit_task_results(g: Builder, config: TaskConfig, graph: Graph) -> Results:
     """Return the graph's new outputs by name. Its only input is the image."""
     indices = find_task_outputs(config, [(value.dtype, value.dims) for value in graph.outputs])
     if indices is None:
@@ -46,13 +28,9 @@ def _emit_results(g: Builder, config: TaskConfig, graph: Graph) -> Results:
     return DECODERS[config.task](g, config, g.stack([width, height], 0), *(graph.outputs[i][0] for i in indices))
 
 
-def _find_true_indices(g: Builder, mask: Value) -> Value:
-    return g.squeeze(g.NonZero(mask), [0])
-
-
 def _emit_labels(g: Builder, config: TaskConfig, _: Value, scores: Value) -> Results:
     scores, label_ids = g.TopK(scores, [g.size(scores, 0)], axis=0)
-    indices = _find_true_indices(g, scores > config.label_threshold)
+    indices = find_indices(g, scores > config.label_threshold)
     return {"label_ids": g.as_index(g.Gather(label_ids, indices)), "scores": g.Gather(scores, indices)}
 
 
@@ -67,7 +45,7 @@ def _emit_unwarped_image(g: Builder, config: TaskConfig, _: Value, pixels: Value
 
 def _emit_formula(g: Builder, config: TaskConfig, _: Value, token_ids: Value) -> Results:
     is_before_end = g.Equal(g.CumSum(g.cast(g.Equal(token_ids, FORMULA_END_ID), INT64), 0), 0)
-    return {"label_ids": g.as_index(g.cast(g.Gather(token_ids, _find_true_indices(g, is_before_end)), INT64))}
+    return {"label_ids": g.as_index(g.cast(g.Gather(token_ids, find_indices(g, is_before_end)), INT64))}
 
 
 def _emit_table(g: Builder, config: TaskConfig, image_size: Value, probabilities: Value, cells: Value) -> Results:
@@ -78,11 +56,11 @@ def _emit_table(g: Builder, config: TaskConfig, image_size: Value, probabilities
     is_cell = g.Gather(g.const([int(label in CELL_TOKENS) for label in config.labels]), token_ids) > 0
     scale = g.ReduceMax(image_size) if config.has_padded_cells else image_size
     points = g.reshape(cells, [g.size(cells, 0), cells.known_size(1) // 2, 2]) * scale
-    steps = _find_true_indices(g, is_token)
+    steps = find_indices(g, is_token)
     return {
         "label_ids": g.as_index(g.Gather(token_ids, steps)),
         "scores": g.Gather(g.ReduceMax(probabilities, [1], keepdims=0), steps),
-        "boxes": g.Gather(points, _find_true_indices(g, is_token & is_cell)),
+        "boxes": g.Gather(points, find_indices(g, is_token & is_cell)),
     }
 
 

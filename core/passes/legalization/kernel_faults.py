@@ -9,6 +9,7 @@ import numpy as np
 from paddlemap.core.builder.builder import Builder
 from paddlemap.core.onnx_ir.graph import Node, Value
 from paddlemap.core.passes.infrastructure.rewriter import Rewriter, rewrite_rule
+from paddlemap.core.passes.legalization.borders import create_filled_slice
 from paddlemap.core.tensors import dimensions, dtypes
 
 
@@ -112,8 +113,7 @@ def extend_empty_reduction(rewriter: Rewriter, node: Node) -> Value | None:
     identity = get_reduction_identity(node.op, x.dtype)
     for axis in range(x.rank) if axes is None else map(x.normalize_axis, axes.ints or ()):
         if dimensions.is_possibly_zero(x.dims[axis]):
-            shape = [1 if index == axis else size for index, size in enumerate(g.sizes(x))]
-            x = g.concat([x, g.full(shape, identity, x.dtype)], axis)
+            x = g.concat([x, create_filled_slice(g, x, axis, 1, identity)], axis)
     return None if x is node.get_input(0) else g.emit(node.op, [x, axes], node.attrs)[0]
 
 

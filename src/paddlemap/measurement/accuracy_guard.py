@@ -23,8 +23,8 @@ DEFAULT_MIN_AGREEMENT = 0.99
 _MIN_SPLIT_COUNT = 3
 _MIN_TEST_SAMPLES, _TYPICAL_SAMPLE_COUNT = 5, 16
 _MAX_CALIBRATION_SAMPLES, _MAX_SELECTION_SAMPLES = 64, 200
-_SELECTION_BUDGET = 0.5  # of the allowed loss: selection favors the variants that are lucky on its samples
-_MAX_NOISE_ALLOWANCE = 0.05  # an unstable model must not excuse every error
+_SELECTION_BUDGET = 0.5  # of the allowed loss: selection overfits its samples
+_MAX_NOISE_ALLOWANCE = 0.05  # bounds the allowance of a model that is unstable under noise
 _CONFIDENCE, _BOOTSTRAP_COUNT = 0.95, 2000
 
 
@@ -193,7 +193,8 @@ def compute_confidence_interval(losses: Array, weights: Array) -> tuple[float, f
     entirely right for the upper (Gaffke's bound). For losses of 0 and 1 it is the Clopper-Pearson interval.
     """
     random, extra_weight = np.random.default_rng(0), weights[weights > 0].mean() if weights.any() else 1
-    sums = np.array([random.exponential(size=len(losses)) @ np.c_[losses, weights] for _ in range(_BOOTSTRAP_COUNT)])
+    columns = np.c_[losses, weights]
+    sums = np.array([random.exponential(size=len(losses)) @ columns for _ in range(_BOOTSTRAP_COUNT)])
     extra_weights = random.exponential(extra_weight, _BOOTSTRAP_COUNT)
     total_weights, tail = sums[:, 1] + extra_weights, (1 - _CONFIDENCE) / 2
     return (

@@ -79,7 +79,8 @@ class Int8Calibration:
         self._variants.options.progress("rounding the weights")
         accumulators, layers, weights = {}, [], {}
         if self._samples:
-            main_nodes = [node for node in graph.nodes if node in nodes]
+            candidates = set(nodes)
+            main_nodes = [node for node in graph.nodes if node in candidates]
             feeds = self._samples.iterate_feeds()
             accumulators = measure_input_moments(graph, main_nodes, self._variants.load_graph, feeds)
         for node in nodes:

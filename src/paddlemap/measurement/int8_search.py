@@ -15,6 +15,7 @@ from paddlemap.core.onnx_ir.graph import Graph
 from paddlemap.core.passes.precision.int8_formats import FORMATS
 from paddlemap.core.passes.precision.int8_weights import classify_layer
 from paddlemap.core.passes.precision.quantization_pass import QuantizationChoices
+from paddlemap.core.targets.target import Target
 from paddlemap.measurement.accuracy_guard import AccuracyGuard
 from paddlemap.measurement.generated_samples import generate_token_samples
 from paddlemap.measurement.int8_calibration import Int8Calibration, NoInt8LayerError, list_candidates
@@ -32,11 +33,15 @@ _MIN_GAIN = 1.03
 _MULTIPLY_ADDS_PER_OUTPUT = 30  # storing and activating an element takes about as long
 
 
+def check_quantization_support(target: Target) -> None:
+    if target.int8_refusal:
+        raise InvalidOptionError(f"The target {target.name} takes no quantized ONNX file. {target.int8_refusal}")
+
+
 def create_choices(plan: Plan, is_dynamic: bool, has_samples: bool) -> QuantizationChoices:
     """Raise InvalidOptionError if the target takes no such file."""
     target = plan.target
-    if target.int8_refusal:
-        raise InvalidOptionError(f"The target {target.name} takes no quantized ONNX file. {target.int8_refusal}")
+    check_quantization_support(target)
     if target.int8_format not in FORMATS:
         raise InvalidOptionError(f"The int8_format of the target {target.name} must be one of {', '.join(FORMATS)}.")
     is_dynamic = is_dynamic or not has_samples

@@ -27,7 +27,7 @@ from paddlemap.measurement.task_losses import SampleLoss, TaskMetric
 from paddlemap.measurement.variants import Variants
 from paddlemap.options.groups import MeasurementOptions
 from paddlemap.runtimes.models import Feed, Model, read_signature
-from paddlemap.verification.ocr_reference import Page, ReferencePipeline, crop_line
+from paddlemap.verification.ocr_reference import ReferencePipeline, crop_line, decode_page
 from paddlemap.verification.ocr_verification import compare_pages
 
 _MAX_SAMPLE_COUNTS = {DETECTOR: 16, RECOGNIZER: 96}  # of each split
@@ -132,10 +132,7 @@ class _SampleConverter:
 
 
 def _compute_page_loss(expected: Sequence[Array], actual: Sequence[Array]) -> SampleLoss:
-    first, second = (
-        Page(boxes, scores, text.tobytes().decode(errors="replace").split("\n") if text.size else [])
-        for boxes, scores, text in (expected, actual)
-    )
+    first, second = decode_page(expected), decode_page(actual)
     identical_count = (Counter(first.lines) & Counter(second.lines)).total()
     first, second = (page._replace(lines=[line.strip() for line in page.lines]) for page in (first, second))
     matched_count, total_count, _ = compare_pages(first, second)

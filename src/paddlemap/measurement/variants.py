@@ -57,16 +57,16 @@ class Variants:
         return self.load_compilation(self.compile_variant(plan), load_file)
 
     def load_compilation(self, compilation: Compilation, load_file: Callable[[Path], Model] | None = None) -> Model:
-        path = self._write_model(compilation.proto_builder)
-        try:
-            return (load_file or self.load_file)(path)
-        finally:
-            path.unlink()
+        return self._load_temporarily(compilation.proto_builder, load_file or self.load_file)
 
     def load_graph(self, graph: Graph, load_file: Callable[[Path], Model] | None = None) -> Model:
-        path = self._write_model(ModelProtoBuilder(graph, {}))
+        load_file = load_file or partial(load_model, thread_count=self.options.threads or 0)
+        return self._load_temporarily(ModelProtoBuilder(graph, {}), load_file)
+
+    def _load_temporarily(self, model: ModelProtoBuilder, load_file: Callable[[Path], Model]) -> Model:
+        path = self._write_model(model)
         try:
-            return (load_file or partial(load_model, thread_count=self.options.threads or 0))(path)
+            return load_file(path)
         finally:
             path.unlink()
 

@@ -10,6 +10,7 @@ import numpy as np
 from paddlemap.compiler.compilation import Source
 from paddlemap.compiler.plan import Plan
 from paddlemap.core.errors import InvalidOptionError, PaddlemapError
+from paddlemap.core.lowering.driver import Opsets
 from paddlemap.core.onnx_ir.graph import Graph, Node
 from paddlemap.core.passes.infrastructure.choices import create_tensor_keys
 from paddlemap.core.passes.precision.block_weights import (
@@ -25,6 +26,7 @@ from paddlemap.core.tensors.weights import FileTensor
 from paddlemap.measurement.accuracy_guard import AccuracyGuard
 from paddlemap.measurement.generated_samples import generate_token_samples
 from paddlemap.measurement.input_moments import measure_input_moments
+from paddlemap.measurement.int8_search import check_quantization_support
 from paddlemap.measurement.reports import WeightQuantizationReport
 from paddlemap.measurement.samples import Samples
 from paddlemap.measurement.sensitivity import select_layers
@@ -39,8 +41,7 @@ _MAX_HESSIAN_ELEMENTS = 1 << 25  # that are measured in one run over the samples
 def add_weight_quantization(plan: Plan) -> Plan:
     """Raise InvalidOptionError if the target or the opset cannot hold block-wise weights."""
     target, opset = plan.target, plan.options.opset
-    if target.int8_refusal:
-        raise InvalidOptionError(f"The target {target.name} takes no quantized ONNX file. {target.int8_refusal}")
+    check_quantization_support(target)
     plan = plan._replace(weight_quantization=WeightQuantizationChoices(target.name == "onnxruntime"))
     if target.name == "onnxruntime" or (opset or 0) >= BLOCKED_DEQUANTIZE_OPSET:
         return plan
@@ -49,7 +50,7 @@ def add_weight_quantization(plan: Plan) -> Plan:
             f"--weight-bits needs opset {BLOCKED_DEQUANTIZE_OPSET} or --target onnxruntime, and the target "
             f"{target.name} has opset {opset or target.opsets[-1]} here."
         )
-    opsets = type(plan.opsets)(BLOCKED_DEQUANTIZE_OPSET, max(plan.opsets[1], BLOCKED_DEQUANTIZE_OPSET))
+    opsets = Opsets(BLOCKED_DEQUANTIZE_OPSET, max(plan.opsets[1], BLOCKED_DEQUANTIZE_OPSET))
     return plan._replace(opsets=opsets).replace_options(min_opset=BLOCKED_DEQUANTIZE_OPSET)
 
 

@@ -28,8 +28,9 @@ def find_diverging_node(runner: Runner, path: Path, reference: Reference) -> str
     def fails_with_first(node_count: int) -> bool:
         if time.monotonic() > deadline:
             raise PaddlemapError("timeout")
-        prefix_path.write_bytes(_extract_prefix(model, node_count, infos).SerializeToString())
-        input_names = {info.name for info in onnx.load(prefix_path, load_external_data=False).graph.input}
+        prefix = _extract_prefix(model, node_count, infos)
+        prefix_path.write_bytes(prefix.SerializeToString())
+        input_names = {info.name for info in prefix.graph.input}
         feeds = [{name: case.feed[name] for name in case.feed if name in input_names} for case in reference.cases]
         expected = reference.runner.run_file(prefix_path, feeds)
         cases = [case._replace(feed=feed, expected=x) for case, feed, x in zip(reference.cases, feeds, expected)]

@@ -164,6 +164,11 @@ def get_paddle_command(python: PathLike | None) -> list[str]:
     )
 
 
+def select_paddle_python(python: PathLike | None) -> PathLike | None:
+    """Return the `python` for a call in the verifier, so that it uses this interpreter's Paddle if there is one."""
+    return python or (sys.executable if is_importable("paddle") else None)
+
+
 def call_in_verifier[Result](function: Callable[..., Result], *arguments: Any) -> Result:
     """`function(*arguments)` in the verifier's interpreter. The arguments and the result are pickled."""
     if (verifier := find_verifier()) is None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -24,7 +23,7 @@ from paddlemap.imaging.task_results import Record
 from paddlemap.runtimes.loading import describe_runtime, load_model
 from paddlemap.runtimes.models import Model
 from paddlemap.verification import report_page
-from paddlemap.verification.environment import call_in_verifier, is_importable
+from paddlemap.verification.environment import call_in_verifier, is_importable, select_paddle_python
 from paddlemap.verification.image_summary import ImageResult, ImageVerification
 from paddlemap.verification.lod import remove_lod_boundary
 from paddlemap.verification.onnx_runner import OnnxRunner
@@ -72,8 +71,7 @@ class _Sample(NamedTuple):
 
 def compare_on_images(job: ImageJob, progress: Callable[[str], object] = str) -> ImageComparison:
     if job.runtime == "onnxruntime" and not is_importable("onnxruntime"):
-        python = job.python or (sys.executable if is_importable("paddle") else None)
-        return call_in_verifier(compare_on_images, job._replace(python=python))
+        return call_in_verifier(compare_on_images, job._replace(python=select_paddle_python(job.python)))
     import_image_library()
     paths = list_images(job.images)
     runner = PaddleRunner(job.files, remove_lod_boundary(read_program(job.files)), PaddleProcess(job.python))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +31,12 @@ class Page(NamedTuple):
     boxes: Array  # [count, 4, 2]
     scores: Array
     lines: list[str]
+
+
+def decode_page(outputs: Sequence[Array]) -> Page:
+    """`outputs` are those of a file that `export-ocr` wrote."""
+    boxes, scores, text = outputs
+    return Page(boxes, scores, text.tobytes().decode(errors="replace").split("\n") if text.size else [])
 
 
 class ReferencePipeline(NamedTuple):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from difflib import SequenceMatcher
@@ -26,9 +25,9 @@ from paddlemap.imaging.results import Boxes
 from paddlemap.runtimes.loading import describe_runtime, load_model
 from paddlemap.runtimes.models import read_signature
 from paddlemap.verification import report_page
-from paddlemap.verification.environment import call_in_verifier, is_importable
+from paddlemap.verification.environment import call_in_verifier, is_importable, select_paddle_python
 from paddlemap.verification.image_summary import ImageResult, ImageVerification
-from paddlemap.verification.ocr_reference import Page, ReferencePipeline
+from paddlemap.verification.ocr_reference import Page, ReferencePipeline, decode_page
 from paddlemap.verification.paddle_process import PaddleProcess
 from paddlemap.verification.paddle_runner import PaddleRunner
 from paddlemap.verification.paddle_stream import PaddleStream, open_paddle_stream
@@ -58,8 +57,7 @@ class _Sample(NamedTuple):
 
 def verify_pages(job: OcrJob, progress: Callable[[str], object] = str) -> Verification:
     if job.runtime == "onnxruntime" and not is_importable("onnxruntime"):
-        python = job.python or (sys.executable if is_importable("paddle") else None)
-        return call_in_verifier(verify_pages, job._replace(python=python))
+        return call_in_verifier(verify_pages, job._replace(python=select_paddle_python(job.python)))
     import_image_library()
     paths, run_model = list_images(job.images), load_model(job.path, job.runtime)
     inputs = read_signature(job.path)[0]
@@ -73,13 +71,12 @@ def verify_pages(job: OcrJob, progress: Callable[[str], object] = str) -> Verifi
             try:
                 image = load_image(path)
                 expected = ReferencePipeline(job.config, models).read_page(image)
-                boxes, scores, text = run_model({inputs[0].name: image})
+                actual = decode_page(run_model({inputs[0].name: image}))
             except UnreadableImageError as error:
                 unreadable.append(str(error))
                 continue
             except (PaddlemapError, ValueError, IndexError) as error:
                 raise PaddlemapError(escape_control_characters(f"With {path}: {error}")) from None
-            actual = Page(boxes, scores, text.tobytes().decode(errors="replace").split("\n") if text.size else [])
             agreements.append(compare_pages(expected, actual))
             worst = sorted([*worst, _Sample(path, agreements[-1], expected, actual)], key=_rank_sample)[:_WORST_COUNT]
     if not worst:

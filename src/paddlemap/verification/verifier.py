@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -22,7 +21,7 @@ from paddlemap.runtimes.onnx_runtime import import_onnxruntime
 from paddlemap.verification.comparison import Difference, Tolerance
 from paddlemap.verification.decoder_inputs import DecoderSignature
 from paddlemap.verification.divergence import NO_DIVERGENCE_NOTE, Divergence, DivergenceSearch
-from paddlemap.verification.environment import call_in_verifier, is_importable
+from paddlemap.verification.environment import call_in_verifier, is_importable, select_paddle_python
 from paddlemap.verification.image_summary import ImageVerification
 from paddlemap.verification.inputs import (
     INPUT_PROFILES,
@@ -100,7 +99,7 @@ def verify_file(
 ) -> Verification:
     """A file with embedded preprocessing gets `image`, from which the only data set was computed."""
     if not is_importable("onnxruntime"):
-        python = process.python or (sys.executable if is_importable("paddle") else None)
+        python = select_paddle_python(process.python)
         # An open .npz file cannot be pickled.
         data_sets = [dict(data) if isinstance(data, Mapping) else data for data in data_sets]
         return call_in_verifier(

@@ -79,7 +79,7 @@ class _PageEmitter:
         return [g.Gather(boxes, indices), g.Gather(scores, indices), decoding.encode_text(g, labels, text_ids)]
 
     def _orient_and_recognize(self, lines: Value, max_width: Value) -> list[Value]:
-        """A second iteration reads the doubtful lines the other way up, and the higher score decides."""
+        """A second iteration reads the uncertain lines rotated by 180 degrees, and the higher score decides."""
         g, line_count = self.g, self.g.size(lines, 0)
         (flip_scores,) = self._run_line_model(ocr.CLASSIFIER, lines, lambda output: [output[:, 1]])
         is_flipped = flip_scores > ocr.FLIPPED_THRESHOLD
